@@ -1,0 +1,108 @@
+package kernels
+
+import "math/bits"
+
+// A Reducer applies one reduction to one element type. It is a plain value that
+// any number of goroutines may use at once.
+type Reducer struct {
+	t        Type
+	op       Op
+	acc      Type
+	shift    uint8 // log2 of t's size
+	accShift uint8 // log2 of acc's size
+	kernel   uint8 // position in the assembly's table, from 1; 0 selects portable Go
+
+	// What Avg needs; unset for the other reductions.
+	powerOfTwo bool    // multiplying by reciprocal gives the same bits as dividing
+	scale      float32 // AvgScale
+	divisor    float64 // ranks * scale
+	reciprocal float64 // 1 / divisor, if powerOfTwo
+	byRanks    divider // for integers
+}
+
+// NewReducer returns the Reducer of op over elements of type t. Avg divides by
+// ranks; the other reductions ignore it. If t or op is not valid, or Avg has no
+// ranks, the result is the zero Reducer, which must not be used.
+func NewReducer(t Type, op Op, ranks int) (r Reducer) {
+	if !t.Valid() || !op.Valid() || op == Avg && ranks < 1 {
+		return r
+	}
+	r.t, r.op, r.acc = t, op, Accumulator(t, op)
+	r.shift, r.accShift = log2Size(t), log2Size(r.acc)
+	r.kernel = active.kernel(t, op)
+	switch {
+	case op != Avg:
+	case t.Float():
+		r.scale = AvgScale(t, ranks)
+		r.divisor = float64(ranks) * float64(r.scale)
+		if r.powerOfTwo = ranks&(ranks-1) == 0; r.powerOfTwo {
+			r.reciprocal = 1 / r.divisor
+		}
+	default:
+		r.byRanks = newDivider(uint64(ranks))
+	}
+	return r
+}
+
+func log2Size(t Type) uint8 { return uint8(bits.TrailingZeros8(typeSizes[t])) }
+
+// AvgScale returns what Avg multiplies a source of type t by on widening it:
+// 2^-ceil(log2 ranks) for BFloat16, and 1 for every other type.
+func AvgScale(t Type, ranks int) float32 {
+	if t != BFloat16 || ranks <= 1 {
+		return 1
+	}
+	return 1 / float32(uint64(1)<<bits.Len(uint(ranks-1)))
+}
+
+// A Pass is one sweep that combines its sources, element by element, and writes
+// the result to each of its destinations.
+type Pass struct {
+	// Dsts and Srcs hold at least one buffer each, of at least Count elements
+	// and of any alignment. A destination may be exactly the memory of a source
+	// whose elements have the same size; buffers must not overlap otherwise.
+	Dsts, Srcs [][]byte
+	// Count is the number of elements.
+	Count int
+	// Wide is how many leading sources have the Accumulator type. The rest have
+	// the Reducer's element type.
+	Wide int
+	// Partial stores the accumulator, in its own type. Otherwise the result is
+	// finished: averaged, and narrowed to the element type.
+	Partial bool
+	// Streamed hints that this many leading destinations are large and will not
+	// be read soon, so their stores may bypass the cache. They are fenced: a
+	// later release store publishes them like any others.
+	Streamed int
+}
+
+// Reduce runs p. It neither changes nor keeps p, and does not allocate.
+func (r *Reducer) Reduce(p *Pass) {
+	if p.Count == 0 {
+		return
+	}
+	r.reducePortable(p, 0, p.Count)
+}
+
+// srcType returns the element type of p.Srcs[i].
+func (r *Reducer) srcType(p *Pass, i int) Type {
+	if i < p.Wide {
+		return r.acc
+	}
+	return r.t
+}
+
+// dstType returns the element type of p.Dsts.
+func (r *Reducer) dstType(p *Pass) Type {
+	if p.Partial {
+		return r.acc
+	}
+	return r.t
+}
+
+// Copy copies src to the start of each of dsts.
+func Copy(dsts [][]byte, src []byte, streamed int) {
+	for _, dst := range dsts {
+		copy(dst[:len(src)], src)
+	}
+}
