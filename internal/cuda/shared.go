@@ -1,0 +1,112 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"syscall"
+)
+
+// Shared is device memory that other processes can map. It lives until every
+// process has closed its mapping and its descriptors, or has died.
+type Shared struct {
+	Ptr  Ptr
+	Size int
+
+	device *Device
+	handle uint64
+	closed bool
+}
+
+// NewShared returns at least the given number of bytes, of undefined content,
+// which d can read and write.
+func (d *Device) NewShared(bytes int) (*Shared, error) {
+	prop := allocationProp{kind: allocationPinned, handleTypes: handlePosixFD, location: d.location()}
+	var granule int
+	if err := d.call(cuMemGetAllocationGranularity, ref(&granule), ref(&prop), val(granularityMinimum)); err != nil {
+		return nil, err
+	}
+	if bytes <= 0 || bytes > math.MaxInt-granule {
+		return nil, badSize(bytes)
+	}
+	size := (bytes + granule - 1) / granule * granule
+	var handle uint64
+	if err := d.call(cuMemCreate, ref(&handle), val(size), ref(&prop), val(0)); err != nil {
+		return nil, err
+	}
+	return d.mapShared(handle, size)
+}
+
+// Import maps for d the Shared that fd was exported from; size is its Size.
+// The caller keeps fd, and may close it at once.
+func (d *Device) Import(fd, size int) (*Shared, error) {
+	if size <= 0 {
+		return nil, badSize(size)
+	}
+	var handle uint64
+	if err := d.call(cuMemImportFromShareableHandle, ref(&handle), val(fd), val(handlePosixFD)); err != nil {
+		return nil, err
+	}
+	return d.mapShared(handle, size)
+}
+
+// mapShared takes over handle, also when it fails.
+func (d *Device) mapShared(handle uint64, size int) (*Shared, error) {
+	s := &Shared{Size: size, device: d, handle: handle}
+	if err := d.call(cuMemAddressReserve, ref(&s.Ptr), val(size), val(0), val(0), val(0)); err != nil {
+		return nil, errors.Join(err, s.release())
+	}
+	if err := d.call(cuMemMap, val(s.Ptr), val(size), val(0), val(handle), val(0)); err != nil {
+		return nil, errors.Join(err, s.unreserve(), s.release())
+	}
+	if err := s.Grant(d); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (d *Device) location() location { return location{kind: locationDevice, id: d.handle} }
+
+var errSharedClosed = errors.New("cuda: shared memory is closed")
+
+// Export returns a new close-on-exec descriptor for Import. The caller closes it.
+func (s *Shared) Export() (fd int, err error) {
+	if s.closed {
+		return -1, errSharedClosed
+	}
+	// A child forked before the flag is set would keep the memory alive.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	var exported int32
+	if err := s.device.call(cuMemExportToShareableHandle, ref(&exported), val(s.handle), val(handlePosixFD), val(0)); err != nil {
+		return -1, err
+	}
+	syscall.CloseOnExec(int(exported))
+	return int(exported), nil
+}
+
+// Grant lets peer, a device of this process, read and write the memory at s.Ptr.
+func (s *Shared) Grant(peer *Device) error {
+	if s.closed {
+		return errSharedClosed
+	}
+	access := accessDesc{location: peer.location(), flags: accessReadWrite}
+	if err := s.device.call(cuMemSetAccess, val(s.Ptr), val(s.Size), ref(&access), val(1)); err != nil {
+		return fmt.Errorf("cuda: access for device %d: %w", peer.Ordinal, err)
+	}
+	return nil
+}
+
+// Close unmaps the memory, which no queued work may still use. Closing again
+// does nothing. Close must not overlap another call on s.
+func (s *Shared) Close() error {
+	if s.closed {
+		return nil
+	}
+	s.closed = true
+	return errors.Join(s.device.call(cuMemUnmap, val(s.Ptr), val(s.Size)), s.unreserve(), s.release())
+}
+
+func (s *Shared) unreserve() error { return s.device.call(cuMemAddressFree, val(s.Ptr), val(s.Size)) }
+
+func (s *Shared) release() error { return s.device.call(cuMemRelease, val(s.handle)) }

@@ -1,0 +1,9 @@
+//go:build !cgo
+
+package cuda
+
+import "fmt"
+
+func link(string) error { return fmt.Errorf("%w: built without cgo", ErrNoDriver) }
+
+func invoke(*symbol, uintptr, []arg) int { return errNoDevice }
