@@ -30,4 +30,4 @@
 // is a bug in the caller, and panics before any memory is written.
 package kernels
 
-//go:generate go run -C _gen . -out ../reduce_amd64.s
+//go:generate go run -C _gen . ../reduce_amd64.s

@@ -12,29 +12,29 @@ type number interface {
 // blockElems is how many accumulators portable Go holds at a time.
 const blockElems = 64
 
-// reducePortable runs elements [from, to) of p without assembly.
-func (r *Reducer) reducePortable(p *Pass, from, to int) {
+// reducePortable runs p without assembly.
+func (r *Reducer) reducePortable(p *Pass) {
 	switch r.acc {
 	case Int8:
-		reduceIn[int8](r, p, r.acc, from, to)
+		reduceIn[int8](r, p, r.acc)
 	case Uint8:
-		reduceIn[uint8](r, p, r.acc, from, to)
+		reduceIn[uint8](r, p, r.acc)
 	case Int16:
-		reduceIn[int16](r, p, r.acc, from, to)
+		reduceIn[int16](r, p, r.acc)
 	case Uint16:
-		reduceIn[uint16](r, p, r.acc, from, to)
+		reduceIn[uint16](r, p, r.acc)
 	case Int32:
-		reduceIn[int32](r, p, r.acc, from, to)
+		reduceIn[int32](r, p, r.acc)
 	case Uint32:
-		reduceIn[uint32](r, p, r.acc, from, to)
+		reduceIn[uint32](r, p, r.acc)
 	case Int64:
-		reduceIn[int64](r, p, r.acc, from, to)
+		reduceIn[int64](r, p, r.acc)
 	case Uint64:
-		reduceIn[uint64](r, p, r.acc, from, to)
+		reduceIn[uint64](r, p, r.acc)
 	case Float16, BFloat16, Float32: // Min and Max lose nothing by widening
-		reduceIn[float32](r, p, Float32, from, to)
+		reduceIn[float32](r, p, Float32)
 	case Float64:
-		reduceIn[float64](r, p, r.acc, from, to)
+		reduceIn[float64](r, p, r.acc)
 	default:
 		panic("kernels: Reducer has no valid type, reduction or rank count")
 	}
@@ -42,11 +42,11 @@ func (r *Reducer) reducePortable(p *Pass, from, to int) {
 
 // reduceIn computes in Go type A, whose Type is work. It reads a block of every
 // source before it writes that block of any destination.
-func reduceIn[A number](r *Reducer, p *Pass, work Type, from, to int) {
+func reduceIn[A number](r *Reducer, p *Pass, work Type) {
 	var accBlock, widenedBlock [blockElems]A
 	out := r.dstType(p)
-	for ; from < to; from += blockElems {
-		n := min(blockElems, to-from)
+	for from := 0; from < p.Count; from += blockElems {
+		n := min(blockElems, p.Count-from)
 		acc := accBlock[:n]
 		for i, src := range p.Srcs {
 			t := r.srcType(p, i)

@@ -1,6 +1,9 @@
 package kernels
 
-import "math/bits"
+import (
+	"math/bits"
+	"unsafe"
+)
 
 // A Reducer applies one reduction to one element type. It is a plain value that
 // any number of goroutines may use at once.
@@ -76,12 +79,83 @@ type Pass struct {
 	Streamed int
 }
 
+const (
+	// smallBytes is the buffer size up to which alignment is not worth a second call.
+	smallBytes = 8 << 10
+	// pieceBytes is how much of each buffer one call of the assembly covers, if
+	// there are at most pieceBuffers. Assembly cannot be preempted.
+	pieceBytes   = 256 << 10
+	pieceBuffers = 4
+	lineBytes    = 64 // of a cache line
+)
+
 // Reduce runs p. It neither changes nor keeps p, and does not allocate.
 func (r *Reducer) Reduce(p *Pass) {
-	if p.Count == 0 {
+	count := uint(p.Count)
+	if count == 0 {
 		return
 	}
-	r.reducePortable(p, 0, p.Count)
+	if len(p.Srcs) == 0 || len(p.Dsts) == 0 {
+		panic("kernels: Pass lacks a source or a destination")
+	}
+	for i, src := range p.Srcs {
+		if uint(len(src))>>r.shiftOf(i < p.Wide) < count {
+			panic("kernels: a source is shorter than Pass.Count")
+		}
+	}
+	for _, dst := range p.Dsts {
+		if uint(len(dst))>>r.shiftOf(p.Partial) < count {
+			panic("kernels: a destination is shorter than Pass.Count")
+		}
+	}
+	if r.kernel == 0 {
+		r.reducePortable(p)
+		return
+	}
+	r.tellRaceDetector(p)
+	if p.Streamed <= 0 && count<<r.shiftOf(true) <= smallBytes {
+		reduceVector(r, p, 0, p.Count, 0)
+		return
+	}
+	r.reduceLarge(p)
+}
+
+// reduceLarge runs p in pieces that start on the cache lines of the first
+// destination, if its elements allow. Non-temporal stores need that, and
+// ordinary ones are faster for it.
+func (r *Reducer) reduceLarge(p *Pass) {
+	const grain = 512 // elements; a multiple of every kernel's block
+	crowd := bits.Len(uint(len(p.Srcs)+len(p.Dsts)-1) / pieceBuffers)
+	step := max(pieceBytes>>r.shiftOf(true)>>crowd, grain)
+	streamed := min(max(p.Streamed, 0), len(p.Dsts))
+
+	from := min(bytesToLine(p.Dsts[0])>>r.shiftOf(p.Partial), p.Count)
+	if from > 0 {
+		reduceVector(r, p, 0, from, 0)
+	}
+	for ; from < p.Count; from += step {
+		r.reducePiece(p, from, min(from+step, p.Count), streamed)
+	}
+}
+
+// reducePiece exists for its prologue, where the scheduler can stop the goroutine.
+//
+//go:noinline
+func (r *Reducer) reducePiece(p *Pass, from, to, streamed int) {
+	reduceVector(r, p, from, to, streamed)
+}
+
+// bytesToLine returns the distance from the start of b to the next cache line.
+func bytesToLine(b []byte) int {
+	return int(-uintptr(unsafe.Pointer(unsafe.SliceData(b))) % lineBytes)
+}
+
+// shiftOf returns log2 of the size of an accumulator, if wide, or else of an element.
+func (r *Reducer) shiftOf(wide bool) uint8 {
+	if wide {
+		return r.accShift & 3
+	}
+	return r.shift & 3
 }
 
 // srcType returns the element type of p.Srcs[i].
@@ -98,11 +172,4 @@ func (r *Reducer) dstType(p *Pass) Type {
 		return r.acc
 	}
 	return r.t
-}
-
-// Copy copies src to the start of each of dsts.
-func Copy(dsts [][]byte, src []byte, streamed int) {
-	for _, dst := range dsts {
-		copy(dst[:len(src)], src)
-	}
 }

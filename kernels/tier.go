@@ -10,7 +10,7 @@ const (
 )
 
 // active is the tier that new Reducers use.
-var active = tierGo
+var active = bestTier()
 
 // Tier names the instruction set in use: "avx512", "avx2" or "go".
 func Tier() string { return active.String() }

@@ -1,0 +1,5 @@
+//go:build !race
+
+package kernels
+
+func (*Reducer) tellRaceDetector(*Pass) {}
