@@ -1,0 +1,176 @@
+package config
+
+import (
+	"math"
+	"slices"
+	"strings"
+)
+
+const (
+	ncclPrefix  = "NCCL_"
+	gocclPrefix = "GOCCL_"
+)
+
+// RunIDVariable marks the ranks of one `goccl run`. It is not a setting.
+const RunIDVariable = "GOCCL_RUN_ID"
+
+// Setting is one row of the table that drives parsing and docs/settings.md.
+type Setting struct {
+	Name    string // an NCCL_ name may also be spelt GOCCL_
+	Default string // Markdown
+	Doc     string // Markdown
+	Secret  bool   // its value is never shown
+
+	apply func(*Config, Value) error
+}
+
+// Settings lists every setting, in the order they are applied.
+func Settings() []Setting { return slices.Clone(settings) }
+
+// names returns the spellings of s, strongest first.
+func (s Setting) names() []string {
+	if rest, ok := strings.CutPrefix(s.Name, ncclPrefix); ok {
+		return []string{gocclPrefix + rest, s.Name}
+	}
+	return []string{s.Name}
+}
+
+func (s Setting) find(sources ...source) (Value, bool) {
+	for _, src := range sources {
+		for _, name := range s.names() {
+			if v := src.get(name); v.Text != "" {
+				return v, true
+			}
+		}
+	}
+	return Value{}, false
+}
+
+// field makes the apply function of a setting that fills one field.
+func field[T any](of func(*Config) *T, parse func(string) (T, error)) func(*Config, Value) error {
+	return func(c *Config, v Value) (err error) {
+		*of(c), err = parse(v.Text)
+		return err
+	}
+}
+
+var confFile = Setting{
+	Name: "NCCL_CONF_FILE", Default: "`~/.nccl.conf`",
+	Doc: "The user's conf file. Read from the environment only; the file must exist.",
+	// Config.sources has acted on it by the time the table is applied.
+	apply: func(*Config, Value) error { return nil },
+}
+
+var settings = []Setting{
+	{
+		Name: "GOCCL_TRANSPORT", Default: "all",
+		Doc:   "Allows only the listed transports: any of `p2p`, `shm`, `ib`, `tcp`, with commas. A pair of ranks that none of them can connect fails with the reason.",
+		apply: applyTransportList,
+	},
+	{
+		Name: "NCCL_P2P_LEVEL", Default: "by topology",
+		Doc:   "The longest path between GPUs that p2p may take: `" + strings.Join(pathTypes, "`, `") + "`, or NCCL's old numbers (0 LOC, 1 PIX, 2 PXB, 3 PHB, 4 and up SYS). `LOC` turns p2p off.",
+		apply: applyP2PLevel,
+	},
+	{
+		Name: "NCCL_P2P_DISABLE", Default: "0",
+		Doc:   "1 turns p2p off, whatever `NCCL_P2P_LEVEL` says.",
+		apply: disable(P2P, parseBool),
+	},
+	{
+		Name: "NCCL_SHM_DISABLE", Default: "0",
+		Doc:   "1 turns shm off.",
+		apply: disable(SHM, parseBool),
+	},
+	{
+		Name: "NCCL_IB_DISABLE", Default: "0",
+		Doc:   "Any number but 0 turns ib off.",
+		apply: disable(IB, parseNonZero),
+	},
+	{
+		Name: "NCCL_NET", Default: "ib, then tcp",
+		Doc:   "`IB` or `Socket`: the only network transport to use. It leaves p2p and shm on. A plugin's name is passed over.",
+		apply: applyNet,
+	},
+	{
+		Name: "NCCL_SOCKET_IFNAME", Default: "automatic",
+		Doc:   "The network interfaces to use, as a [device list](#device-lists).",
+		apply: field(func(c *Config) *Filter { return &c.Interfaces }, parseInterfaces),
+	},
+	{
+		Name: "NCCL_IB_HCA", Default: "all",
+		Doc:   "The RDMA ports to use, as a [device list](#device-lists).",
+		apply: field(func(c *Config) *Filter { return &c.HCAs }, parseFilter),
+	},
+	{
+		Name: "NCCL_ALGO", Default: "by cost model",
+		Doc:   "The [algorithms](#algorithms) to choose from: `Ring`, `Tree`, `OneShot`, `TwoShot`, or `Direct` for the last two.",
+		apply: applyAlgo,
+	},
+	{
+		Name: "GOCCL_DEVICE", Default: "by local rank",
+		Doc:   "The CUDA device of this rank, from 0.",
+		apply: field(func(c *Config) *int { return &c.Device }, intUpTo(math.MaxInt32)),
+	},
+	{
+		Name: "NCCL_MAX_CTAS", Default: "no cap",
+		Doc:   "The most thread blocks that one rank's kernel may use. 0 is no cap.",
+		apply: field(func(c *Config) *int { return &c.MaxCTAs }, intUpTo(math.MaxInt32)),
+	},
+	{
+		Name: "NCCL_COMM_ID", Default: "from the launcher",
+		Doc:   "Where rank 0 listens: `host:port`, `ipv4:port` or `[ipv6]:port`. Wins over `MASTER_ADDR` and `MASTER_PORT`.",
+		apply: field(func(c *Config) *string { return &c.CommID }, parseHostPort),
+	},
+	{
+		Name: "GOCCL_TOKEN", Default: "`~/.goccl/key`", Secret: true,
+		Doc:   "The job's [secret](#the-secret): long random text, the same on every rank.",
+		apply: field(func(c *Config) *string { return &c.Token }, parseText),
+	},
+	{
+		Name: "NCCL_HOSTID", Default: "from the system",
+		Doc:   "Any text. Ranks with different values count as being on different hosts.",
+		apply: field(func(c *Config) *string { return &c.HostID }, parseText),
+	},
+	{
+		Name: "GOCCL_SILENCE_TIMEOUT", Default: "10s",
+		Doc:   "How long a rank may go unheard before it counts as dead: `30s`, `2m`, or a number of seconds.",
+		apply: applySilence,
+	},
+	{
+		Name: "NCCL_TOPO_FILE", Default: "none",
+		Doc:   "A topology in NCCL's XML, merged with what is detected.",
+		apply: field(func(c *Config) *string { return &c.TopoFile }, parseText),
+	},
+	{
+		Name: "NCCL_TOPO_DUMP_FILE", Default: "none",
+		Doc:   "Where to write the topology as XML.",
+		apply: field(func(c *Config) *string { return &c.TopoDumpFile }, parseText),
+	},
+	{
+		Name: "NCCL_TOPO_DUMP_FILE_RANK", Default: "0",
+		Doc:   "The rank that writes it.",
+		apply: field(func(c *Config) *int { return &c.TopoDumpRank }, intUpTo(math.MaxInt32)),
+	},
+	{
+		Name: "NCCL_NET_GDR_LEVEL", Default: "by topology",
+		Doc:   "The longest path between a GPU and a NIC for GPUDirect RDMA. Takes the values of `NCCL_P2P_LEVEL`.",
+		apply: field(func(c *Config) *string { return &c.GDRLevel }, parsePathType),
+	},
+	{
+		Name: "NCCL_CROSS_NIC", Default: "2",
+		Doc:   "0: a ring keeps to one NIC index on all hosts. 1: it need not. 2: it does unless crossing is faster.",
+		apply: field(func(c *Config) *int { return &c.CrossNIC }, intUpTo(2)),
+	},
+	{
+		Name: "NCCL_DEBUG", Default: "`WARN`",
+		Doc:   "`WARN` or `VERSION` logs warnings; `INFO` or `ABORT` adds each link and each setting passed over; `TRACE` logs everything; `ERROR`, `NONE` or `OFF` drops warnings.",
+		apply: applyDebug,
+	},
+	{
+		Name: "NCCL_DEBUG_FILE", Default: "standard error",
+		Doc:   "The file that the log is appended to. `%h` is the host name, `%p` the process id.",
+		apply: field(func(c *Config) *string { return &c.DebugFile }, parseText),
+	},
+	confFile,
+}
