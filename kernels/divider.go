@@ -7,12 +7,12 @@ import "math/bits"
 // Multiplication", 1994, section 4). The assembly does the same in every lane.
 type divider struct {
 	magic               uint64
-	preShift, postShift uint64
+	preShift, postShift uint8
 }
 
 // newDivider returns the divider by d, which is from 1 to 2^63.
 func newDivider(d uint64) divider {
-	log := uint64(bits.Len64(d - 1))
+	log := uint8(bits.Len64(d - 1))
 	magic, _ := bits.Div64(1<<log-d, 0, d)
 	pre := min(log, 1)
 	return divider{magic: magic + 1, preShift: pre, postShift: log - pre}

@@ -119,7 +119,7 @@ func widen[A number](r *Reducer, dst []A, src []byte, t Type) {
 			scale = r.scale
 		}
 		for i, h := range view[uint16](src) {
-			// The explicit conversion rounds, which forbids fusing with the sum.
+			// The explicit conversion forbids fusing the product with a sum.
 			dst[i] = A(widenBFloat16(h) * scale)
 		}
 	}
@@ -149,7 +149,7 @@ func combine[A number](op Op, acc, values []A) {
 }
 
 func average[A number](r *Reducer, acc []A) {
-	byRanks := r.byRanks
+	byRanks := divider{r.magic, r.preShift, r.postShift}
 	switch r.acc {
 	case Int64:
 		for i, v := range acc {

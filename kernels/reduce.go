@@ -8,19 +8,29 @@ import (
 // A Reducer applies one reduction to one element type. It is a plain value that
 // any number of goroutines may use at once.
 type Reducer struct {
-	t        Type
-	op       Op
-	acc      Type
-	shift    uint8 // log2 of t's size
-	accShift uint8 // log2 of acc's size
-	kernel   uint8 // position in the assembly's table, from 1; 0 selects portable Go
+	// The compiler keeps a struct in registers if it has at most 32 bytes and four
+	// fields at each level. That makes NewReducer several times faster.
+	kind
+	shifts
+	floatAvg
+	magic uint64 // of an integer Avg's divider
+}
 
-	// What Avg needs; unset for the other reductions.
-	powerOfTwo bool    // multiplying by reciprocal gives the same bits as dividing
-	scale      float32 // AvgScale
+type kind struct {
+	t, acc Type
+	op     Op
+	kernel uint8 // position in the assembly's table, from 1; 0 selects portable Go
+}
+
+type shifts struct {
+	shift, accShift     uint8 // log2 of the sizes of t and acc
+	preShift, postShift uint8 // of an integer Avg's divider
+}
+
+type floatAvg struct {
 	divisor    float64 // ranks * scale
-	reciprocal float64 // 1 / divisor, if powerOfTwo
-	byRanks    divider // for integers
+	reciprocal float32 // 1 / divisor if that is a power of two, and so exact; else 0
+	scale      float32 // AvgScale
 }
 
 // NewReducer returns the Reducer of op over elements of type t. Avg divides by
@@ -38,11 +48,12 @@ func NewReducer(t Type, op Op, ranks int) (r Reducer) {
 	case t.Float():
 		r.scale = AvgScale(t, ranks)
 		r.divisor = float64(ranks) * float64(r.scale)
-		if r.powerOfTwo = ranks&(ranks-1) == 0; r.powerOfTwo {
-			r.reciprocal = 1 / r.divisor
+		if ranks&(ranks-1) == 0 {
+			r.reciprocal = 1 / float32(r.divisor)
 		}
 	default:
-		r.byRanks = newDivider(uint64(ranks))
+		d := newDivider(uint64(ranks))
+		r.magic, r.preShift, r.postShift = d.magic, d.preShift, d.postShift
 	}
 	return r
 }

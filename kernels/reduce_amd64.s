@@ -22,7 +22,7 @@ TEXT ·reduceVector(SB), NOSPLIT, $0-40
 	MOVQ    Pass_Srcs+8(R9), CX
 	LEAQ    (CX)(CX*2), CX
 	LEAQ    (R10)(CX*8), R11
-	MOVBQZX Reducer_kernel+0(R8), CX
+	MOVBQZX Reducer_kind+kind_kernel+0(R8), CX
 	LEAQ    kernels<>+0(SB), AX
 	MOVQ    -8(AX)(CX*8), AX
 	JMP     AX
@@ -629,10 +629,12 @@ block_store_stream:
 // func avg_int8_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_int8_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	VPBROADCASTQ constants<>+16(SB), Y9
 	MOVQ         Pass_Wide+0(R9), CX
@@ -1350,10 +1352,12 @@ block_store_stream:
 // func avg_uint8_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_uint8_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	VPBROADCASTQ constants<>+16(SB), Y9
 	MOVQ         Pass_Wide+0(R9), CX
@@ -2355,10 +2359,12 @@ block_store_stream:
 // func avg_int16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_int16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	VPBROADCASTQ constants<>+24(SB), Y9
 	MOVQ         Pass_Wide+0(R9), CX
@@ -3076,10 +3082,12 @@ block_store_stream:
 // func avg_uint16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_uint16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	VPBROADCASTQ constants<>+24(SB), Y9
 	MOVQ         Pass_Wide+0(R9), CX
@@ -4081,10 +4089,12 @@ block_store_stream:
 // func avg_int32_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_int32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -4810,10 +4820,12 @@ block_store_stream:
 // func avg_uint32_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_uint32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -5892,10 +5904,12 @@ block_store_stream:
 // func avg_int64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·avg_int64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	LEAQ         16(SI), CX
 	CMPQ         CX, DI
@@ -6513,10 +6527,12 @@ block_store_stream:
 // func avg_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·avg_uint64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Y4
+	VPBROADCASTQ Reducer_magic+0(R8), Y4
 	VPSRLQ       $0x20, Y4, Y5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Y6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Y7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Y6
+	VPSRLQ       $0x38, Y6, Y6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
+	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
 	LEAQ         16(SI), CX
 	CMPQ         CX, DI
@@ -6774,15 +6790,14 @@ block_store_stream:
 // func sum_float16_avx2<>()
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·sum_float16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	MOVQ         Pass_Wide+0(R9), CX
-	CMPQ         CX, Pass_Srcs+8(R9)
-	CMOVQGT      Pass_Srcs+8(R9), CX
-	LEAQ         (CX)(CX*2), CX
-	LEAQ         (R10)(CX*8), DX
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ    Pass_Wide+0(R9), CX
+	CMPQ    CX, Pass_Srcs+8(R9)
+	CMOVQGT Pass_Srcs+8(R9), CX
+	LEAQ    (CX)(CX*2), CX
+	LEAQ    (R10)(CX*8), DX
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JGT     block_end
 
 block_loop:
 	MOVQ    R10, BX
@@ -6790,10 +6805,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -6801,10 +6816,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Y5, Y5
-	VADDPS 32(AX), Y6, Y6
-	VADDPS 64(AX), Y7, Y7
-	VADDPS 96(AX), Y8, Y8
+	VADDPS (AX), Y4, Y4
+	VADDPS 32(AX), Y5, Y5
+	VADDPS 64(AX), Y6, Y6
+	VADDPS 96(AX), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -6815,10 +6830,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Y5
-	VCVTPH2PS 16(AX), Y6
-	VCVTPH2PS 32(AX), Y7
-	VCVTPH2PS 48(AX), Y8
+	VCVTPH2PS (AX), Y4
+	VCVTPH2PS 16(AX), Y5
+	VCVTPH2PS 32(AX), Y6
+	VCVTPH2PS 48(AX), Y7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -6829,32 +6844,31 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Y3
-	VADDPS    Y3, Y5, Y5
+	VADDPS    Y3, Y4, Y4
 	VCVTPH2PS 16(AX), Y3
-	VADDPS    Y3, Y6, Y6
+	VADDPS    Y3, Y5, Y5
 	VCVTPH2PS 32(AX), Y3
-	VADDPS    Y3, Y7, Y7
+	VADDPS    Y3, Y6, Y6
 	VCVTPH2PS 48(AX), Y3
-	VADDPS    Y3, Y8, Y8
+	VADDPS    Y3, Y7, Y7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VCVTPS2PH $0x00, Y4, X4
 	VCVTPS2PH $0x00, Y5, X5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
 	VCVTPS2PH $0x00, Y6, X6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
 	VCVTPS2PH $0x00, Y7, X7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCVTPS2PH $0x00, Y8, X8
 	MOVQ      R12, BX
 
 block_narrow:
@@ -6864,10 +6878,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS X5, (AX)
-	VMOVUPS X6, 16(AX)
-	VMOVUPS X7, 32(AX)
-	VMOVUPS X8, 48(AX)
+	VMOVUPS X4, (AX)
+	VMOVUPS X5, 16(AX)
+	VMOVUPS X6, 32(AX)
+	VMOVUPS X7, 48(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -6876,15 +6890,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -6893,10 +6906,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -6919,14 +6932,14 @@ vector_loop:
 	CMPQ    BX, DX
 	JGE     vector_first
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y5
+	VMOVUPS (AX)(SI*4), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     vector_wide_end
 
 vector_wide:
 	MOVQ   (BX), AX
-	VADDPS (AX)(SI*4), Y5, Y5
+	VADDPS (AX)(SI*4), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    vector_wide
@@ -6936,7 +6949,7 @@ vector_wide_end:
 
 vector_first:
 	MOVQ      (BX), AX
-	VCVTPH2PS (AX)(SI*2), Y5
+	VCVTPH2PS (AX)(SI*2), Y4
 	ADDQ      $0x18, BX
 
 vector_others:
@@ -6946,35 +6959,37 @@ vector_others:
 vector_src:
 	MOVQ      (BX), AX
 	VCVTPH2PS (AX)(SI*2), Y3
-	VADDPS    Y3, Y5, Y5
+	VADDPS    Y3, Y4, Y4
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       vector_src
 
 vector_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       vector_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCVTPS2PH $0x00, Y5, X5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCVTPS2PH    $0x00, Y4, X4
+	MOVQ         R12, BX
 
 vector_narrow:
 	MOVQ    (BX), AX
-	VMOVUPS X5, (AX)(SI*2)
+	VMOVUPS X4, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_narrow
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*4)
+	VMOVUPS Y4, (AX)(SI*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -6995,7 +7010,7 @@ single_loop:
 	CMPQ         BX, DX
 	JGE          single_first
 	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y5
+	VPBROADCASTD (AX)(SI*4), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JEQ          single_wide_end
@@ -7003,7 +7018,7 @@ single_loop:
 single_wide:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VADDPS       Y3, Y5, Y5
+	VADDPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JNE          single_wide
@@ -7013,8 +7028,8 @@ single_wide_end:
 
 single_first:
 	MOVQ         (BX), AX
-	VPBROADCASTW (AX)(SI*2), X5
-	VCVTPH2PS    X5, Y5
+	VPBROADCASTW (AX)(SI*2), X4
+	VCVTPH2PS    X4, Y4
 	ADDQ         $0x18, BX
 
 single_others:
@@ -7025,35 +7040,37 @@ single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
 	VCVTPH2PS    X3, Y3
-	VADDPS       Y3, Y5, Y5
+	VADDPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       single_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCVTPS2PH $0x00, Y5, X5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCVTPS2PH    $0x00, Y4, X4
+	MOVQ         R12, BX
 
 single_narrow:
 	MOVQ    (BX), AX
-	VPEXTRW $0x00, X5, (AX)(SI*2)
+	VPEXTRW $0x00, X4, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     single_narrow
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSS X5, (AX)(SI*4)
+	VMOVSS X4, (AX)(SI*4)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -7074,36 +7091,59 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS X5, (AX)
-	VMOVNTPS X6, 16(AX)
-	VMOVNTPS X7, 32(AX)
-	VMOVNTPS X8, 48(AX)
+	VMOVNTPS X4, (AX)
+	VMOVNTPS X5, 16(AX)
+	VMOVNTPS X6, 32(AX)
+	VMOVNTPS X7, 48(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func prod_float16_avx2<>()
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·prod_float16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	MOVQ         Pass_Wide+0(R9), CX
-	CMPQ         CX, Pass_Srcs+8(R9)
-	CMOVQGT      Pass_Srcs+8(R9), CX
-	LEAQ         (CX)(CX*2), CX
-	LEAQ         (R10)(CX*8), DX
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ    Pass_Wide+0(R9), CX
+	CMPQ    CX, Pass_Srcs+8(R9)
+	CMOVQGT Pass_Srcs+8(R9), CX
+	LEAQ    (CX)(CX*2), CX
+	LEAQ    (R10)(CX*8), DX
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JGT     block_end
 
 block_loop:
 	MOVQ    R10, BX
@@ -7111,10 +7151,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -7122,10 +7162,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VMULPS (AX), Y5, Y5
-	VMULPS 32(AX), Y6, Y6
-	VMULPS 64(AX), Y7, Y7
-	VMULPS 96(AX), Y8, Y8
+	VMULPS (AX), Y4, Y4
+	VMULPS 32(AX), Y5, Y5
+	VMULPS 64(AX), Y6, Y6
+	VMULPS 96(AX), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -7136,10 +7176,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Y5
-	VCVTPH2PS 16(AX), Y6
-	VCVTPH2PS 32(AX), Y7
-	VCVTPH2PS 48(AX), Y8
+	VCVTPH2PS (AX), Y4
+	VCVTPH2PS 16(AX), Y5
+	VCVTPH2PS 32(AX), Y6
+	VCVTPH2PS 48(AX), Y7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -7150,32 +7190,31 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Y3
-	VMULPS    Y3, Y5, Y5
+	VMULPS    Y3, Y4, Y4
 	VCVTPH2PS 16(AX), Y3
-	VMULPS    Y3, Y6, Y6
+	VMULPS    Y3, Y5, Y5
 	VCVTPH2PS 32(AX), Y3
-	VMULPS    Y3, Y7, Y7
+	VMULPS    Y3, Y6, Y6
 	VCVTPH2PS 48(AX), Y3
-	VMULPS    Y3, Y8, Y8
+	VMULPS    Y3, Y7, Y7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VCVTPS2PH $0x00, Y4, X4
 	VCVTPS2PH $0x00, Y5, X5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
 	VCVTPS2PH $0x00, Y6, X6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
 	VCVTPS2PH $0x00, Y7, X7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCVTPS2PH $0x00, Y8, X8
 	MOVQ      R12, BX
 
 block_narrow:
@@ -7185,10 +7224,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS X5, (AX)
-	VMOVUPS X6, 16(AX)
-	VMOVUPS X7, 32(AX)
-	VMOVUPS X8, 48(AX)
+	VMOVUPS X4, (AX)
+	VMOVUPS X5, 16(AX)
+	VMOVUPS X6, 32(AX)
+	VMOVUPS X7, 48(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -7197,15 +7236,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -7214,10 +7252,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -7240,14 +7278,14 @@ vector_loop:
 	CMPQ    BX, DX
 	JGE     vector_first
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y5
+	VMOVUPS (AX)(SI*4), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     vector_wide_end
 
 vector_wide:
 	MOVQ   (BX), AX
-	VMULPS (AX)(SI*4), Y5, Y5
+	VMULPS (AX)(SI*4), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    vector_wide
@@ -7257,7 +7295,7 @@ vector_wide_end:
 
 vector_first:
 	MOVQ      (BX), AX
-	VCVTPH2PS (AX)(SI*2), Y5
+	VCVTPH2PS (AX)(SI*2), Y4
 	ADDQ      $0x18, BX
 
 vector_others:
@@ -7267,35 +7305,37 @@ vector_others:
 vector_src:
 	MOVQ      (BX), AX
 	VCVTPH2PS (AX)(SI*2), Y3
-	VMULPS    Y3, Y5, Y5
+	VMULPS    Y3, Y4, Y4
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       vector_src
 
 vector_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       vector_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCVTPS2PH $0x00, Y5, X5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCVTPS2PH    $0x00, Y4, X4
+	MOVQ         R12, BX
 
 vector_narrow:
 	MOVQ    (BX), AX
-	VMOVUPS X5, (AX)(SI*2)
+	VMOVUPS X4, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_narrow
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*4)
+	VMOVUPS Y4, (AX)(SI*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -7316,7 +7356,7 @@ single_loop:
 	CMPQ         BX, DX
 	JGE          single_first
 	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y5
+	VPBROADCASTD (AX)(SI*4), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JEQ          single_wide_end
@@ -7324,7 +7364,7 @@ single_loop:
 single_wide:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VMULPS       Y3, Y5, Y5
+	VMULPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JNE          single_wide
@@ -7334,8 +7374,8 @@ single_wide_end:
 
 single_first:
 	MOVQ         (BX), AX
-	VPBROADCASTW (AX)(SI*2), X5
-	VCVTPH2PS    X5, Y5
+	VPBROADCASTW (AX)(SI*2), X4
+	VCVTPH2PS    X4, Y4
 	ADDQ         $0x18, BX
 
 single_others:
@@ -7346,35 +7386,37 @@ single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
 	VCVTPH2PS    X3, Y3
-	VMULPS       Y3, Y5, Y5
+	VMULPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       single_leave
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCVTPS2PH $0x00, Y5, X5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCVTPS2PH    $0x00, Y4, X4
+	MOVQ         R12, BX
 
 single_narrow:
 	MOVQ    (BX), AX
-	VPEXTRW $0x00, X5, (AX)(SI*2)
+	VPEXTRW $0x00, X4, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     single_narrow
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSS X5, (AX)(SI*4)
+	VMOVSS X4, (AX)(SI*4)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -7395,22 +7437,46 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS X5, (AX)
-	VMOVNTPS X6, 16(AX)
-	VMOVNTPS X7, 32(AX)
-	VMOVNTPS X8, 48(AX)
+	VMOVNTPS X4, (AX)
+	VMOVNTPS X5, 16(AX)
+	VMOVNTPS X6, 32(AX)
+	VMOVNTPS X7, 48(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_float16_avx2<>()
@@ -7896,13 +7962,10 @@ block_store_stream:
 // func avg_float16_avx2<>()
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·avg_float16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ Reducer_divisor+0(R8), Y5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Y5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Y6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Y6
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -7918,10 +7981,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y7
-	VMOVUPS 32(AX), Y8
-	VMOVUPS 64(AX), Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -7929,10 +7992,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Y7, Y7
-	VADDPS 32(AX), Y8, Y8
-	VADDPS 64(AX), Y9, Y9
-	VADDPS 96(AX), Y10, Y10
+	VADDPS (AX), Y6, Y6
+	VADDPS 32(AX), Y7, Y7
+	VADDPS 64(AX), Y8, Y8
+	VADDPS 96(AX), Y9, Y9
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -7943,10 +8006,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Y7
-	VCVTPH2PS 16(AX), Y8
-	VCVTPH2PS 32(AX), Y9
-	VCVTPH2PS 48(AX), Y10
+	VCVTPH2PS (AX), Y6
+	VCVTPH2PS 16(AX), Y7
+	VCVTPH2PS 32(AX), Y8
+	VCVTPH2PS 48(AX), Y9
 	ADDQ      $0x18, BX
 
 block_others:
@@ -7957,13 +8020,13 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Y3
-	VADDPS    Y3, Y7, Y7
+	VADDPS    Y3, Y6, Y6
 	VCVTPH2PS 16(AX), Y3
-	VADDPS    Y3, Y8, Y8
+	VADDPS    Y3, Y7, Y7
 	VCVTPH2PS 32(AX), Y3
-	VADDPS    Y3, Y9, Y9
+	VADDPS    Y3, Y8, Y8
 	VCVTPH2PS 48(AX), Y3
-	VADDPS    Y3, Y10, Y10
+	VADDPS    Y3, Y9, Y9
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
@@ -7971,33 +8034,32 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Y6, Y7, Y7
-	VMULPS Y6, Y8, Y8
-	VMULPS Y6, Y9, Y9
-	VMULPS Y6, Y10, Y10
-	JMP    block_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Y5, Y6, Y6
+	VMULPS Y5, Y7, Y7
+	VMULPS Y5, Y8, Y8
+	VMULPS Y5, Y9, Y9
+	JMP    divided2
 
-block_divide:
-	VDIVPS Y5, Y7, Y7
-	VDIVPS Y5, Y8, Y8
-	VDIVPS Y5, Y9, Y9
-	VDIVPS Y5, Y10, Y10
+divide1:
+	VDIVPS Y4, Y6, Y6
+	VDIVPS Y4, Y7, Y7
+	VDIVPS Y4, Y8, Y8
+	VDIVPS Y4, Y9, Y9
 
-block_divided:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
+divided2:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	VCVTPS2PH $0x00, Y6, X6
 	VCVTPS2PH $0x00, Y7, X7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
 	VCVTPS2PH $0x00, Y8, X8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
 	VCVTPS2PH $0x00, Y9, X9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	VCVTPS2PH $0x00, Y10, X10
 	MOVQ      R12, BX
 
 block_narrow:
@@ -8007,10 +8069,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS X7, (AX)
-	VMOVUPS X8, 16(AX)
-	VMOVUPS X9, 32(AX)
-	VMOVUPS X10, 48(AX)
+	VMOVUPS X6, (AX)
+	VMOVUPS X7, 16(AX)
+	VMOVUPS X8, 32(AX)
+	VMOVUPS X9, 48(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -8019,15 +8081,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan5
+
+back6:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -8036,10 +8097,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -8062,14 +8123,14 @@ vector_loop:
 	CMPQ    BX, DX
 	JGE     vector_first
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y7
+	VMOVUPS (AX)(SI*4), Y6
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     vector_wide_end
 
 vector_wide:
 	MOVQ   (BX), AX
-	VADDPS (AX)(SI*4), Y7, Y7
+	VADDPS (AX)(SI*4), Y6, Y6
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    vector_wide
@@ -8079,7 +8140,7 @@ vector_wide_end:
 
 vector_first:
 	MOVQ      (BX), AX
-	VCVTPH2PS (AX)(SI*2), Y7
+	VCVTPH2PS (AX)(SI*2), Y6
 	ADDQ      $0x18, BX
 
 vector_others:
@@ -8089,7 +8150,7 @@ vector_others:
 vector_src:
 	MOVQ      (BX), AX
 	VCVTPH2PS (AX)(SI*2), Y3
-	VADDPS    Y3, Y7, Y7
+	VADDPS    Y3, Y6, Y6
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       vector_src
@@ -8097,36 +8158,38 @@ vector_src:
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    vector_divide
-	VMULPS Y6, Y7, Y7
-	JMP    vector_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Y5, Y6, Y6
+	JMP    divided8
 
-vector_divide:
-	VDIVPS Y5, Y7, Y7
+divide7:
+	VDIVPS Y4, Y6, Y6
 
-vector_divided:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCVTPS2PH $0x00, Y7, X7
-	MOVQ      R12, BX
+divided8:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCVTPS2PH    $0x00, Y6, X6
+	MOVQ         R12, BX
 
 vector_narrow:
 	MOVQ    (BX), AX
-	VMOVUPS X7, (AX)(SI*2)
+	VMOVUPS X6, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_narrow
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y7, (AX)(SI*4)
+	VMOVUPS Y6, (AX)(SI*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -8147,7 +8210,7 @@ single_loop:
 	CMPQ         BX, DX
 	JGE          single_first
 	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y7
+	VPBROADCASTD (AX)(SI*4), Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JEQ          single_wide_end
@@ -8155,7 +8218,7 @@ single_loop:
 single_wide:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VADDPS       Y3, Y7, Y7
+	VADDPS       Y3, Y6, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, DX
 	JNE          single_wide
@@ -8165,8 +8228,8 @@ single_wide_end:
 
 single_first:
 	MOVQ         (BX), AX
-	VPBROADCASTW (AX)(SI*2), X7
-	VCVTPH2PS    X7, Y7
+	VPBROADCASTW (AX)(SI*2), X6
+	VCVTPH2PS    X6, Y6
 	ADDQ         $0x18, BX
 
 single_others:
@@ -8177,7 +8240,7 @@ single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
 	VCVTPH2PS    X3, Y3
-	VADDPS       Y3, Y7, Y7
+	VADDPS       Y3, Y6, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
@@ -8185,36 +8248,38 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    single_divide
-	VMULPS Y6, Y7, Y7
-	JMP    single_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide9
+	VMULPS Y5, Y6, Y6
+	JMP    divided10
 
-single_divide:
-	VDIVPS Y5, Y7, Y7
+divide9:
+	VDIVPS Y4, Y6, Y6
 
-single_divided:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCVTPS2PH $0x00, Y7, X7
-	MOVQ      R12, BX
+divided10:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCVTPS2PH    $0x00, Y6, X6
+	MOVQ         R12, BX
 
 single_narrow:
 	MOVQ    (BX), AX
-	VPEXTRW $0x00, X7, (AX)(SI*2)
+	VPEXTRW $0x00, X6, (AX)(SI*2)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     single_narrow
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSS X7, (AX)(SI*4)
+	VMOVSS X6, (AX)(SI*4)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -8235,31 +8300,55 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS X7, (AX)
-	VMOVNTPS X8, 16(AX)
-	VMOVNTPS X9, 32(AX)
-	VMOVNTPS X10, 48(AX)
+	VMOVNTPS X6, (AX)
+	VMOVNTPS X7, 16(AX)
+	VMOVNTPS X8, 32(AX)
+	VMOVNTPS X9, 48(AX)
 	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back6
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y7, (AX)
-	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
 	JMP      block_store_next
 
 // func sum_bfloat16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·sum_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ constants<>+72(SB), Y5
-	VPBROADCASTQ constants<>+80(SB), Y6
-	VPBROADCASTQ constants<>+88(SB), Y7
+	VMOVUPS      constants<>+72(SB), Y4
+	VPBROADCASTQ constants<>+104(SB), Y5
+	VPBROADCASTQ constants<>+112(SB), Y6
+	VMOVUPS      constants<>+120(SB), Y7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -8298,81 +8387,76 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 16(AX), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VPMOVZXWD 32(AX), Y10
-	VPSLLD    $0x10, Y10, Y10
-	VPMOVZXWD 48(AX), Y11
-	VPSLLD    $0x10, Y11, Y11
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y8
+	VPSHUFB        Y4, Y8, Y8
+	VBROADCASTI128 16(AX), Y9
+	VPSHUFB        Y4, Y9, Y9
+	VBROADCASTI128 32(AX), Y10
+	VPSHUFB        Y4, Y10, Y10
+	VBROADCASTI128 48(AX), Y11
+	VPSHUFB        Y4, Y11, Y11
+	ADDQ           $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VADDPS    Y3, Y8, Y8
-	VPMOVZXWD 16(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VADDPS    Y3, Y9, Y9
-	VPMOVZXWD 32(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VADDPS    Y3, Y10, Y10
-	VPMOVZXWD 48(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VADDPS    Y3, Y11, Y11
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VADDPS         Y3, Y8, Y8
+	VBROADCASTI128 16(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VADDPS         Y3, Y9, Y9
+	VBROADCASTI128 32(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VADDPS         Y3, Y10, Y10
+	VBROADCASTI128 48(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VADDPS         Y3, Y11, Y11
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            block_src
 
 block_src_end:
-	CMPB         Pass_Partial+0(R9), $0x00
-	JNE          block_leave
-	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
-	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
-	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
-	VCMPPS       $0x03, Y9, Y9, Y0
-	VPBLENDVB    Y0, Y5, Y9, Y9
-	VPSRLD       $0x10, Y9, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y9, Y9
-	VPADDD       Y0, Y9, Y9
-	VPSRLD       $0x10, Y9, Y9
-	VEXTRACTI128 $0x01, Y9, X0
-	VPACKUSDW    X0, X9, X9
-	VCMPPS       $0x03, Y10, Y10, Y0
-	VPBLENDVB    Y0, Y5, Y10, Y10
-	VPSRLD       $0x10, Y10, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y10, Y10
-	VPADDD       Y0, Y10, Y10
-	VPSRLD       $0x10, Y10, Y10
-	VEXTRACTI128 $0x01, Y10, X0
-	VPACKUSDW    X0, X10, X10
-	VCMPPS       $0x03, Y11, Y11, Y0
-	VPBLENDVB    Y0, Y5, Y11, Y11
-	VPSRLD       $0x10, Y11, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y11, Y11
-	VPADDD       Y0, Y11, Y11
-	VPSRLD       $0x10, Y11, Y11
-	VEXTRACTI128 $0x01, Y11, X0
-	VPACKUSDW    X0, X11, X11
-	MOVQ         R12, BX
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD  $0x10, Y8, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y8, Y8
+	VPADDD  Y0, Y8, Y8
+	VPSHUFB Y7, Y8, Y8
+	VPERMQ  $0x08, Y8, Y8
+	VPSRLD  $0x10, Y9, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y9, Y9
+	VPADDD  Y0, Y9, Y9
+	VPSHUFB Y7, Y9, Y9
+	VPERMQ  $0x08, Y9, Y9
+	VPSRLD  $0x10, Y10, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y10, Y10
+	VPADDD  Y0, Y10, Y10
+	VPSHUFB Y7, Y10, Y10
+	VPERMQ  $0x08, Y10, Y10
+	VPSRLD  $0x10, Y11, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y11, Y11
+	VPADDD  Y0, Y11, Y11
+	VPSHUFB Y7, Y11, Y11
+	VPERMQ  $0x08, Y11, Y11
+	MOVQ    R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -8393,15 +8477,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -8452,36 +8535,36 @@ vector_wide_end:
 	JMP vector_others
 
 vector_first:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y8
-	VPSLLD    $0x10, Y8, Y8
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y8
+	VPSHUFB        Y4, Y8, Y8
+	ADDQ           $0x18, BX
 
 vector_others:
 	CMPQ BX, R11
 	JEQ  vector_src_end
 
 vector_src:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VADDPS    Y3, Y8, Y8
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       vector_src
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VADDPS         Y3, Y8, Y8
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            vector_src
 
 vector_src_end:
 	CMPB         Pass_Partial+0(R9), $0x00
 	JNE          vector_leave
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
+	VPBLENDVB    Y0, Y2, Y8, Y8
 	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
+	VANDPS       Y5, Y0, Y0
+	VPADDD       Y6, Y8, Y8
 	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
+	VPSHUFB      Y7, Y8, Y8
+	VPERMQ       $0x08, Y8, Y8
 	MOVQ         R12, BX
 
 vector_narrow:
@@ -8493,9 +8576,10 @@ vector_narrow:
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -8539,8 +8623,7 @@ single_wide_end:
 single_first:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X8
-	VPMOVZXWD    X8, Y8
-	VPSLLD       $0x10, Y8, Y8
+	VPSHUFB      Y4, Y8, Y8
 	ADDQ         $0x18, BX
 
 single_others:
@@ -8550,8 +8633,7 @@ single_others:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
-	VPMOVZXWD    X3, Y3
-	VPSLLD       $0x10, Y3, Y3
+	VPSHUFB      Y4, Y3, Y3
 	VADDPS       Y3, Y8, Y8
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
@@ -8560,15 +8642,15 @@ single_src:
 single_src_end:
 	CMPB         Pass_Partial+0(R9), $0x00
 	JNE          single_leave
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
+	VPBLENDVB    Y0, Y2, Y8, Y8
 	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
+	VANDPS       Y5, Y0, Y0
+	VPADDD       Y6, Y8, Y8
 	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
+	VPSHUFB      Y7, Y8, Y8
+	VPERMQ       $0x08, Y8, Y8
 	MOVQ         R12, BX
 
 single_narrow:
@@ -8580,9 +8662,10 @@ single_narrow:
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -8607,6 +8690,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -8615,6 +8710,18 @@ block_narrow_stream:
 	VMOVNTPS X10, 32(AX)
 	VMOVNTPS X11, 48(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -8628,10 +8735,10 @@ block_store_stream:
 // func prod_bfloat16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·prod_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ constants<>+72(SB), Y5
-	VPBROADCASTQ constants<>+80(SB), Y6
-	VPBROADCASTQ constants<>+88(SB), Y7
+	VMOVUPS      constants<>+72(SB), Y4
+	VPBROADCASTQ constants<>+104(SB), Y5
+	VPBROADCASTQ constants<>+112(SB), Y6
+	VMOVUPS      constants<>+120(SB), Y7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -8670,81 +8777,76 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 16(AX), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VPMOVZXWD 32(AX), Y10
-	VPSLLD    $0x10, Y10, Y10
-	VPMOVZXWD 48(AX), Y11
-	VPSLLD    $0x10, Y11, Y11
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y8
+	VPSHUFB        Y4, Y8, Y8
+	VBROADCASTI128 16(AX), Y9
+	VPSHUFB        Y4, Y9, Y9
+	VBROADCASTI128 32(AX), Y10
+	VPSHUFB        Y4, Y10, Y10
+	VBROADCASTI128 48(AX), Y11
+	VPSHUFB        Y4, Y11, Y11
+	ADDQ           $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y8, Y8
-	VPMOVZXWD 16(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y9, Y9
-	VPMOVZXWD 32(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y10, Y10
-	VPMOVZXWD 48(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y11, Y11
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VMULPS         Y3, Y8, Y8
+	VBROADCASTI128 16(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VMULPS         Y3, Y9, Y9
+	VBROADCASTI128 32(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VMULPS         Y3, Y10, Y10
+	VBROADCASTI128 48(AX), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VMULPS         Y3, Y11, Y11
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            block_src
 
 block_src_end:
-	CMPB         Pass_Partial+0(R9), $0x00
-	JNE          block_leave
-	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
-	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
-	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
-	VCMPPS       $0x03, Y9, Y9, Y0
-	VPBLENDVB    Y0, Y5, Y9, Y9
-	VPSRLD       $0x10, Y9, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y9, Y9
-	VPADDD       Y0, Y9, Y9
-	VPSRLD       $0x10, Y9, Y9
-	VEXTRACTI128 $0x01, Y9, X0
-	VPACKUSDW    X0, X9, X9
-	VCMPPS       $0x03, Y10, Y10, Y0
-	VPBLENDVB    Y0, Y5, Y10, Y10
-	VPSRLD       $0x10, Y10, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y10, Y10
-	VPADDD       Y0, Y10, Y10
-	VPSRLD       $0x10, Y10, Y10
-	VEXTRACTI128 $0x01, Y10, X0
-	VPACKUSDW    X0, X10, X10
-	VCMPPS       $0x03, Y11, Y11, Y0
-	VPBLENDVB    Y0, Y5, Y11, Y11
-	VPSRLD       $0x10, Y11, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y11, Y11
-	VPADDD       Y0, Y11, Y11
-	VPSRLD       $0x10, Y11, Y11
-	VEXTRACTI128 $0x01, Y11, X0
-	VPACKUSDW    X0, X11, X11
-	MOVQ         R12, BX
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD  $0x10, Y8, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y8, Y8
+	VPADDD  Y0, Y8, Y8
+	VPSHUFB Y7, Y8, Y8
+	VPERMQ  $0x08, Y8, Y8
+	VPSRLD  $0x10, Y9, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y9, Y9
+	VPADDD  Y0, Y9, Y9
+	VPSHUFB Y7, Y9, Y9
+	VPERMQ  $0x08, Y9, Y9
+	VPSRLD  $0x10, Y10, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y10, Y10
+	VPADDD  Y0, Y10, Y10
+	VPSHUFB Y7, Y10, Y10
+	VPERMQ  $0x08, Y10, Y10
+	VPSRLD  $0x10, Y11, Y0
+	VANDPS  Y5, Y0, Y0
+	VPADDD  Y6, Y11, Y11
+	VPADDD  Y0, Y11, Y11
+	VPSHUFB Y7, Y11, Y11
+	VPERMQ  $0x08, Y11, Y11
+	MOVQ    R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -8765,15 +8867,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -8824,36 +8925,36 @@ vector_wide_end:
 	JMP vector_others
 
 vector_first:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y8
-	VPSLLD    $0x10, Y8, Y8
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y8
+	VPSHUFB        Y4, Y8, Y8
+	ADDQ           $0x18, BX
 
 vector_others:
 	CMPQ BX, R11
 	JEQ  vector_src_end
 
 vector_src:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y8, Y8
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       vector_src
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y3
+	VPSHUFB        Y4, Y3, Y3
+	VMULPS         Y3, Y8, Y8
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            vector_src
 
 vector_src_end:
 	CMPB         Pass_Partial+0(R9), $0x00
 	JNE          vector_leave
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
+	VPBLENDVB    Y0, Y2, Y8, Y8
 	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
+	VANDPS       Y5, Y0, Y0
+	VPADDD       Y6, Y8, Y8
 	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
+	VPSHUFB      Y7, Y8, Y8
+	VPERMQ       $0x08, Y8, Y8
 	MOVQ         R12, BX
 
 vector_narrow:
@@ -8865,9 +8966,10 @@ vector_narrow:
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -8911,8 +9013,7 @@ single_wide_end:
 single_first:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X8
-	VPMOVZXWD    X8, Y8
-	VPSLLD       $0x10, Y8, Y8
+	VPSHUFB      Y4, Y8, Y8
 	ADDQ         $0x18, BX
 
 single_others:
@@ -8922,8 +9023,7 @@ single_others:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
-	VPMOVZXWD    X3, Y3
-	VPSLLD       $0x10, Y3, Y3
+	VPSHUFB      Y4, Y3, Y3
 	VMULPS       Y3, Y8, Y8
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
@@ -8932,15 +9032,15 @@ single_src:
 single_src_end:
 	CMPB         Pass_Partial+0(R9), $0x00
 	JNE          single_leave
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y8, Y8, Y0
-	VPBLENDVB    Y0, Y5, Y8, Y8
+	VPBLENDVB    Y0, Y2, Y8, Y8
 	VPSRLD       $0x10, Y8, Y0
-	VANDPS       Y6, Y0, Y0
-	VPADDD       Y7, Y8, Y8
+	VANDPS       Y5, Y0, Y0
+	VPADDD       Y6, Y8, Y8
 	VPADDD       Y0, Y8, Y8
-	VPSRLD       $0x10, Y8, Y8
-	VEXTRACTI128 $0x01, Y8, X0
-	VPACKUSDW    X0, X8, X8
+	VPSHUFB      Y7, Y8, Y8
+	VPERMQ       $0x08, Y8, Y8
 	MOVQ         R12, BX
 
 single_narrow:
@@ -8952,9 +9052,10 @@ single_narrow:
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -8979,6 +9080,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -8987,6 +9100,18 @@ block_narrow_stream:
 	VMOVNTPS X10, 32(AX)
 	VMOVNTPS X11, 48(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -9000,9 +9125,9 @@ block_store_stream:
 // func min_bfloat16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+96(SB), Y4
+	VPBROADCASTQ constants<>+160(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
-	VPBROADCASTQ constants<>+104(SB), Y6
+	VPBROADCASTQ constants<>+168(SB), Y6
 	LEAQ         64(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -9240,9 +9365,9 @@ block_store_stream:
 // func max_bfloat16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+96(SB), Y4
+	VPBROADCASTQ constants<>+160(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
-	VPBROADCASTQ constants<>+104(SB), Y6
+	VPBROADCASTQ constants<>+168(SB), Y6
 	LEAQ         64(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -9480,17 +9605,15 @@ block_store_stream:
 // func avg_bfloat16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ Reducer_divisor+0(R8), Y5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Y5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Y6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Y6
-	VBROADCASTSS Reducer_scale+0(R8), Y7
-	VPBROADCASTQ constants<>+72(SB), Y8
-	VPBROADCASTQ constants<>+80(SB), Y9
-	VPBROADCASTQ constants<>+88(SB), Y10
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VMOVUPS      constants<>+72(SB), Y6
+	VBROADCASTSS Reducer_floatAvg+floatAvg_scale+0(R8), Y7
+	VPBROADCASTQ constants<>+104(SB), Y8
+	VPBROADCASTQ constants<>+112(SB), Y9
+	VMOVUPS      constants<>+120(SB), Y10
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -9529,104 +9652,99 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y11
-	VPSLLD    $0x10, Y11, Y11
-	VMULPS    Y7, Y11, Y11
-	VPMOVZXWD 16(AX), Y12
-	VPSLLD    $0x10, Y12, Y12
-	VMULPS    Y7, Y12, Y12
-	VPMOVZXWD 32(AX), Y13
-	VPSLLD    $0x10, Y13, Y13
-	VMULPS    Y7, Y13, Y13
-	VPMOVZXWD 48(AX), Y14
-	VPSLLD    $0x10, Y14, Y14
-	VMULPS    Y7, Y14, Y14
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y11
+	VPSHUFB        Y6, Y11, Y11
+	VMULPS         Y7, Y11, Y11
+	VBROADCASTI128 16(AX), Y12
+	VPSHUFB        Y6, Y12, Y12
+	VMULPS         Y7, Y12, Y12
+	VBROADCASTI128 32(AX), Y13
+	VPSHUFB        Y6, Y13, Y13
+	VMULPS         Y7, Y13, Y13
+	VBROADCASTI128 48(AX), Y14
+	VPSHUFB        Y6, Y14, Y14
+	VMULPS         Y7, Y14, Y14
+	ADDQ           $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y7, Y3, Y3
-	VADDPS    Y3, Y11, Y11
-	VPMOVZXWD 16(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y7, Y3, Y3
-	VADDPS    Y3, Y12, Y12
-	VPMOVZXWD 32(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y7, Y3, Y3
-	VADDPS    Y3, Y13, Y13
-	VPMOVZXWD 48(AX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y7, Y3, Y3
-	VADDPS    Y3, Y14, Y14
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y3
+	VPSHUFB        Y6, Y3, Y3
+	VMULPS         Y7, Y3, Y3
+	VADDPS         Y3, Y11, Y11
+	VBROADCASTI128 16(AX), Y3
+	VPSHUFB        Y6, Y3, Y3
+	VMULPS         Y7, Y3, Y3
+	VADDPS         Y3, Y12, Y12
+	VBROADCASTI128 32(AX), Y3
+	VPSHUFB        Y6, Y3, Y3
+	VMULPS         Y7, Y3, Y3
+	VADDPS         Y3, Y13, Y13
+	VBROADCASTI128 48(AX), Y3
+	VPSHUFB        Y6, Y3, Y3
+	VMULPS         Y7, Y3, Y3
+	VADDPS         Y3, Y14, Y14
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            block_src
 
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Y6, Y11, Y11
-	VMULPS Y6, Y12, Y12
-	VMULPS Y6, Y13, Y13
-	VMULPS Y6, Y14, Y14
-	JMP    block_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Y5, Y11, Y11
+	VMULPS Y5, Y12, Y12
+	VMULPS Y5, Y13, Y13
+	VMULPS Y5, Y14, Y14
+	JMP    divided2
 
-block_divide:
-	VDIVPS Y5, Y11, Y11
-	VDIVPS Y5, Y12, Y12
-	VDIVPS Y5, Y13, Y13
-	VDIVPS Y5, Y14, Y14
+divide1:
+	VDIVPS Y4, Y11, Y11
+	VDIVPS Y4, Y12, Y12
+	VDIVPS Y4, Y13, Y13
+	VDIVPS Y4, Y14, Y14
 
-block_divided:
-	VCMPPS       $0x03, Y11, Y11, Y0
-	VPBLENDVB    Y0, Y8, Y11, Y11
-	VPSRLD       $0x10, Y11, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y11, Y11
-	VPADDD       Y0, Y11, Y11
-	VPSRLD       $0x10, Y11, Y11
-	VEXTRACTI128 $0x01, Y11, X0
-	VPACKUSDW    X0, X11, X11
-	VCMPPS       $0x03, Y12, Y12, Y0
-	VPBLENDVB    Y0, Y8, Y12, Y12
-	VPSRLD       $0x10, Y12, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y12, Y12
-	VPADDD       Y0, Y12, Y12
-	VPSRLD       $0x10, Y12, Y12
-	VEXTRACTI128 $0x01, Y12, X0
-	VPACKUSDW    X0, X12, X12
-	VCMPPS       $0x03, Y13, Y13, Y0
-	VPBLENDVB    Y0, Y8, Y13, Y13
-	VPSRLD       $0x10, Y13, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y13, Y13
-	VPADDD       Y0, Y13, Y13
-	VPSRLD       $0x10, Y13, Y13
-	VEXTRACTI128 $0x01, Y13, X0
-	VPACKUSDW    X0, X13, X13
-	VCMPPS       $0x03, Y14, Y14, Y0
-	VPBLENDVB    Y0, Y8, Y14, Y14
-	VPSRLD       $0x10, Y14, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y14, Y14
-	VPADDD       Y0, Y14, Y14
-	VPSRLD       $0x10, Y14, Y14
-	VEXTRACTI128 $0x01, Y14, X0
-	VPACKUSDW    X0, X14, X14
-	MOVQ         R12, BX
+divided2:
+	VCMPPS  $0x03, Y11, Y12, Y0
+	VCMPPS  $0x03, Y13, Y14, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	VPSRLD  $0x10, Y11, Y0
+	VANDPS  Y8, Y0, Y0
+	VPADDD  Y9, Y11, Y11
+	VPADDD  Y0, Y11, Y11
+	VPSHUFB Y10, Y11, Y11
+	VPERMQ  $0x08, Y11, Y11
+	VPSRLD  $0x10, Y12, Y0
+	VANDPS  Y8, Y0, Y0
+	VPADDD  Y9, Y12, Y12
+	VPADDD  Y0, Y12, Y12
+	VPSHUFB Y10, Y12, Y12
+	VPERMQ  $0x08, Y12, Y12
+	VPSRLD  $0x10, Y13, Y0
+	VANDPS  Y8, Y0, Y0
+	VPADDD  Y9, Y13, Y13
+	VPADDD  Y0, Y13, Y13
+	VPSHUFB Y10, Y13, Y13
+	VPERMQ  $0x08, Y13, Y13
+	VPSRLD  $0x10, Y14, Y0
+	VANDPS  Y8, Y0, Y0
+	VPADDD  Y9, Y14, Y14
+	VPADDD  Y0, Y14, Y14
+	VPSHUFB Y10, Y14, Y14
+	VPERMQ  $0x08, Y14, Y14
+	MOVQ    R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -9647,15 +9765,14 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	VCMPPS    $0x03, Y12, Y12, Y0
-	VPBLENDVB Y0, Y4, Y12, Y12
-	VCMPPS    $0x03, Y13, Y13, Y0
-	VPBLENDVB Y0, Y4, Y13, Y13
-	VCMPPS    $0x03, Y14, Y14, Y0
-	VPBLENDVB Y0, Y4, Y14, Y14
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y11, Y12, Y0
+	VCMPPS  $0x03, Y13, Y14, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan5
+
+back6:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -9706,47 +9823,47 @@ vector_wide_end:
 	JMP vector_others
 
 vector_first:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y11
-	VPSLLD    $0x10, Y11, Y11
-	VMULPS    Y7, Y11, Y11
-	ADDQ      $0x18, BX
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y11
+	VPSHUFB        Y6, Y11, Y11
+	VMULPS         Y7, Y11, Y11
+	ADDQ           $0x18, BX
 
 vector_others:
 	CMPQ BX, R11
 	JEQ  vector_src_end
 
 vector_src:
-	MOVQ      (BX), AX
-	VPMOVZXWD (AX)(SI*2), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y7, Y3, Y3
-	VADDPS    Y3, Y11, Y11
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       vector_src
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y3
+	VPSHUFB        Y6, Y3, Y3
+	VMULPS         Y7, Y3, Y3
+	VADDPS         Y3, Y11, Y11
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            vector_src
 
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    vector_divide
-	VMULPS Y6, Y11, Y11
-	JMP    vector_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Y5, Y11, Y11
+	JMP    divided8
 
-vector_divide:
-	VDIVPS Y5, Y11, Y11
+divide7:
+	VDIVPS Y4, Y11, Y11
 
-vector_divided:
+divided8:
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y11, Y11, Y0
-	VPBLENDVB    Y0, Y8, Y11, Y11
+	VPBLENDVB    Y0, Y2, Y11, Y11
 	VPSRLD       $0x10, Y11, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y11, Y11
+	VANDPS       Y8, Y0, Y0
+	VPADDD       Y9, Y11, Y11
 	VPADDD       Y0, Y11, Y11
-	VPSRLD       $0x10, Y11, Y11
-	VEXTRACTI128 $0x01, Y11, X0
-	VPACKUSDW    X0, X11, X11
+	VPSHUFB      Y10, Y11, Y11
+	VPERMQ       $0x08, Y11, Y11
 	MOVQ         R12, BX
 
 vector_narrow:
@@ -9758,9 +9875,10 @@ vector_narrow:
 	JMP     vector_stored
 
 vector_leave:
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -9804,8 +9922,7 @@ single_wide_end:
 single_first:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X11
-	VPMOVZXWD    X11, Y11
-	VPSLLD       $0x10, Y11, Y11
+	VPSHUFB      Y6, Y11, Y11
 	VMULPS       Y7, Y11, Y11
 	ADDQ         $0x18, BX
 
@@ -9816,8 +9933,7 @@ single_others:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTW (AX)(SI*2), X3
-	VPMOVZXWD    X3, Y3
-	VPSLLD       $0x10, Y3, Y3
+	VPSHUFB      Y6, Y3, Y3
 	VMULPS       Y7, Y3, Y3
 	VADDPS       Y3, Y11, Y11
 	ADDQ         $0x18, BX
@@ -9827,24 +9943,24 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    single_divide
-	VMULPS Y6, Y11, Y11
-	JMP    single_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide9
+	VMULPS Y5, Y11, Y11
+	JMP    divided10
 
-single_divide:
-	VDIVPS Y5, Y11, Y11
+divide9:
+	VDIVPS Y4, Y11, Y11
 
-single_divided:
+divided10:
+	VPBROADCASTQ constants<>+152(SB), Y2
 	VCMPPS       $0x03, Y11, Y11, Y0
-	VPBLENDVB    Y0, Y8, Y11, Y11
+	VPBLENDVB    Y0, Y2, Y11, Y11
 	VPSRLD       $0x10, Y11, Y0
-	VANDPS       Y9, Y0, Y0
-	VPADDD       Y10, Y11, Y11
+	VANDPS       Y8, Y0, Y0
+	VPADDD       Y9, Y11, Y11
 	VPADDD       Y0, Y11, Y11
-	VPSRLD       $0x10, Y11, Y11
-	VEXTRACTI128 $0x01, Y11, X0
-	VPACKUSDW    X0, X11, X11
+	VPSHUFB      Y10, Y11, Y11
+	VPERMQ       $0x08, Y11, Y11
 	MOVQ         R12, BX
 
 single_narrow:
@@ -9856,9 +9972,10 @@ single_narrow:
 	JMP     single_stored
 
 single_leave:
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -9883,6 +10000,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	VCMPPS       $0x03, Y12, Y12, Y0
+	VPBLENDVB    Y0, Y2, Y12, Y12
+	VCMPPS       $0x03, Y13, Y13, Y0
+	VPBLENDVB    Y0, Y2, Y13, Y13
+	VCMPPS       $0x03, Y14, Y14, Y0
+	VPBLENDVB    Y0, Y2, Y14, Y14
+	JMP          back4
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -9891,6 +10020,18 @@ block_narrow_stream:
 	VMOVNTPS X13, 32(AX)
 	VMOVNTPS X14, 48(AX)
 	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	VCMPPS       $0x03, Y12, Y12, Y0
+	VPBLENDVB    Y0, Y2, Y12, Y12
+	VCMPPS       $0x03, Y13, Y13, Y0
+	VPBLENDVB    Y0, Y2, Y13, Y13
+	VCMPPS       $0x03, Y14, Y14, Y0
+	VPBLENDVB    Y0, Y2, Y14, Y14
+	JMP          back6
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -9904,23 +10045,22 @@ block_store_stream:
 // func sum_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
-	VMOVUPS 128(AX), Y9
-	VMOVUPS 160(AX), Y10
-	VMOVUPS 192(AX), Y11
-	VMOVUPS 224(AX), Y12
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	VMOVUPS 128(AX), Y8
+	VMOVUPS 160(AX), Y9
+	VMOVUPS 192(AX), Y10
+	VMOVUPS 224(AX), Y11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -9928,36 +10068,31 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Y5, Y5
-	VADDPS 32(AX), Y6, Y6
-	VADDPS 64(AX), Y7, Y7
-	VADDPS 96(AX), Y8, Y8
-	VADDPS 128(AX), Y9, Y9
-	VADDPS 160(AX), Y10, Y10
-	VADDPS 192(AX), Y11, Y11
-	VADDPS 224(AX), Y12, Y12
+	VADDPS (AX), Y4, Y4
+	VADDPS 32(AX), Y5, Y5
+	VADDPS 64(AX), Y6, Y6
+	VADDPS 96(AX), Y7, Y7
+	VADDPS 128(AX), Y8, Y8
+	VADDPS 160(AX), Y9, Y9
+	VADDPS 192(AX), Y10, Y10
+	VADDPS 224(AX), Y11, Y11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	VCMPPS    $0x03, Y11, Y11, Y0
-	VPBLENDVB Y0, Y4, Y11, Y11
-	VCMPPS    $0x03, Y12, Y12, Y0
-	VPBLENDVB Y0, Y4, Y12, Y12
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -9966,14 +10101,14 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
-	VMOVUPS Y9, 128(AX)
-	VMOVUPS Y10, 160(AX)
-	VMOVUPS Y11, 192(AX)
-	VMOVUPS Y12, 224(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y8, 128(AX)
+	VMOVUPS Y9, 160(AX)
+	VMOVUPS Y10, 192(AX)
+	VMOVUPS Y11, 224(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -9992,26 +10127,27 @@ block_end:
 vector_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y5
+	VMOVUPS (AX)(SI*4), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VADDPS (AX)(SI*4), Y5, Y5
+	VADDPS (AX)(SI*4), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*4)
+	VMOVUPS Y4, (AX)(SI*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -10028,7 +10164,7 @@ vector_end:
 single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y5
+	VPBROADCASTD (AX)(SI*4), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -10036,19 +10172,20 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VADDPS       Y3, Y5, Y5
+	VADDPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSS X5, (AX)(SI*4)
+	VMOVSS X4, (AX)(SI*4)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -10067,35 +10204,54 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
-	VMOVNTPS Y9, 128(AX)
-	VMOVNTPS Y10, 160(AX)
-	VMOVNTPS Y11, 192(AX)
-	VMOVNTPS Y12, 224(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y8, 128(AX)
+	VMOVNTPS Y9, 160(AX)
+	VMOVNTPS Y10, 192(AX)
+	VMOVNTPS Y11, 224(AX)
 	JMP      block_store_next
 
 // func prod_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -10103,24 +10259,23 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VMULPS (AX), Y5, Y5
-	VMULPS 32(AX), Y6, Y6
-	VMULPS 64(AX), Y7, Y7
-	VMULPS 96(AX), Y8, Y8
+	VMULPS (AX), Y4, Y4
+	VMULPS 32(AX), Y5, Y5
+	VMULPS 64(AX), Y6, Y6
+	VMULPS 96(AX), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -10129,10 +10284,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -10151,26 +10306,27 @@ block_end:
 vector_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y5
+	VMOVUPS (AX)(SI*4), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VMULPS (AX)(SI*4), Y5, Y5
+	VMULPS (AX)(SI*4), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*4)
+	VMOVUPS Y4, (AX)(SI*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -10187,7 +10343,7 @@ vector_end:
 single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y5
+	VPBROADCASTD (AX)(SI*4), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -10195,19 +10351,20 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VMULPS       Y3, Y5, Y5
+	VMULPS       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSS X5, (AX)(SI*4)
+	VMOVSS X4, (AX)(SI*4)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -10226,31 +10383,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -10259,35 +10427,223 @@ block_src:
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y1
+	VMINPS  Y4, Y1, Y0
+	VMINPS  Y1, Y4, Y4
+	VORPS   Y0, Y4, Y4
+	VMOVUPS 32(AX), Y1
 	VMINPS  Y5, Y1, Y0
 	VMINPS  Y1, Y5, Y5
 	VORPS   Y0, Y5, Y5
-	VMOVUPS 32(AX), Y1
+	VMOVUPS 64(AX), Y1
 	VMINPS  Y6, Y1, Y0
 	VMINPS  Y1, Y6, Y6
 	VORPS   Y0, Y6, Y6
-	VMOVUPS 64(AX), Y1
+	VMOVUPS 96(AX), Y1
 	VMINPS  Y7, Y1, Y0
 	VMINPS  Y1, Y7, Y7
 	VORPS   Y0, Y7, Y7
-	VMOVUPS 96(AX), Y1
-	VMINPS  Y8, Y1, Y0
-	VMINPS  Y1, Y8, Y8
-	VORPS   Y0, Y8, Y8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
 
 block_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y1
+	VMINPS  Y4, Y1, Y0
+	VMINPS  Y1, Y4, Y4
+	VORPS   Y0, Y4, Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    8(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VMINPS       Y4, Y3, Y0
+	VMINPS       Y3, Y4, Y4
+	VORPS        Y0, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X4, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func max_float32_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·max_float32_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+176(SB), Y4
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Y4, Y5
+	VXORPS 32(AX), Y4, Y6
+	VXORPS 64(AX), Y4, Y7
+	VXORPS 96(AX), Y4, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Y4, Y3
+	VMINPS Y5, Y3, Y0
+	VMINPS Y3, Y5, Y5
+	VORPS  Y0, Y5, Y5
+	VXORPS 32(AX), Y4, Y3
+	VMINPS Y6, Y3, Y0
+	VMINPS Y3, Y6, Y6
+	VORPS  Y0, Y6, Y6
+	VXORPS 64(AX), Y4, Y3
+	VMINPS Y7, Y3, Y0
+	VMINPS Y3, Y7, Y7
+	VORPS  Y0, Y7, Y7
+	VXORPS 96(AX), Y4, Y3
+	VMINPS Y8, Y3, Y0
+	VMINPS Y3, Y8, Y8
+	VORPS  Y0, Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VXORPS  Y5, Y4, Y5
+	VXORPS  Y6, Y4, Y6
+	VXORPS  Y7, Y4, Y7
+	VXORPS  Y8, Y4, Y8
+	VCMPPS  $0x03, Y5, Y6, Y0
+	VCMPPS  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -10316,27 +10672,29 @@ block_end:
 	JGT  vector_end
 
 vector_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y5
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     vector_src_end
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*4), Y4, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    vector_src_end
 
 vector_src:
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y1
-	VMINPS  Y5, Y1, Y0
-	VMINPS  Y1, Y5, Y5
-	VORPS   Y0, Y5, Y5
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JNE     vector_src
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*4), Y4, Y3
+	VMINPS Y5, Y3, Y0
+	VMINPS Y3, Y5, Y5
+	VORPS  Y0, Y5, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
 
 vector_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VXORPS       Y5, Y4, Y5
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -10358,6 +10716,7 @@ single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y5
+	VXORPS       Y5, Y4, Y5
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -10365,6 +10724,7 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
+	VXORPS       Y3, Y4, Y3
 	VMINPS       Y5, Y3, Y0
 	VMINPS       Y3, Y5, Y5
 	VORPS        Y0, Y5, Y5
@@ -10373,9 +10733,11 @@ single_src:
 	JNE          single_src
 
 single_src_end:
-	VCMPPS    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VXORPS       Y5, Y4, Y5
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -10398,6 +10760,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -10407,64 +10781,67 @@ block_store_stream:
 	VMOVNTPS Y8, 96(AX)
 	JMP      block_store_next
 
-// func max_float32_avx2<>()
+// func avg_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
-TEXT ·max_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ constants<>+112(SB), Y5
+TEXT ·avg_float32_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
 
 block_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*4), AX
-	VXORPS (AX), Y5, Y6
-	VXORPS 32(AX), Y5, Y7
-	VXORPS 64(AX), Y5, Y8
-	VXORPS 96(AX), Y5, Y9
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    block_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
 
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VXORPS (AX), Y5, Y3
-	VMINPS Y6, Y3, Y0
-	VMINPS Y3, Y6, Y6
-	VORPS  Y0, Y6, Y6
-	VXORPS 32(AX), Y5, Y3
-	VMINPS Y7, Y3, Y0
-	VMINPS Y3, Y7, Y7
-	VORPS  Y0, Y7, Y7
-	VXORPS 64(AX), Y5, Y3
-	VMINPS Y8, Y3, Y0
-	VMINPS Y3, Y8, Y8
-	VORPS  Y0, Y8, Y8
-	VXORPS 96(AX), Y5, Y3
-	VMINPS Y9, Y3, Y0
-	VMINPS Y3, Y9, Y9
-	VORPS  Y0, Y9, Y9
+	VADDPS (AX), Y6, Y6
+	VADDPS 32(AX), Y7, Y7
+	VADDPS 64(AX), Y8, Y8
+	VADDPS 96(AX), Y9, Y9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VXORPS    Y7, Y5, Y7
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VXORPS    Y8, Y5, Y8
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VXORPS    Y9, Y5, Y9
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Y5, Y6, Y6
+	VMULPS Y5, Y7, Y7
+	VMULPS Y5, Y8, Y8
+	VMULPS Y5, Y9, Y9
+	JMP    divided2
+
+divide1:
+	VDIVPS Y4, Y6, Y6
+	VDIVPS Y4, Y7, Y7
+	VDIVPS Y4, Y8, Y8
+	VDIVPS Y4, Y9, Y9
+
+divided2:
+block_leave:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -10493,28 +10870,37 @@ block_end:
 	JGT  vector_end
 
 vector_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	VXORPS (AX)(SI*4), Y5, Y6
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    vector_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VXORPS (AX)(SI*4), Y5, Y3
-	VMINPS Y6, Y3, Y0
-	VMINPS Y3, Y6, Y6
-	VORPS  Y0, Y6, Y6
+	VADDPS (AX)(SI*4), Y6, Y6
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide5
+	VMULPS Y5, Y6, Y6
+	JMP    divided6
+
+divide5:
+	VDIVPS Y4, Y6, Y6
+
+divided6:
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -10536,7 +10922,6 @@ single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y6
-	VXORPS       Y6, Y5, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -10544,19 +10929,28 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTD (AX)(SI*4), Y3
-	VXORPS       Y3, Y5, Y3
-	VMINPS       Y6, Y3, Y0
-	VMINPS       Y3, Y6, Y6
-	VORPS        Y0, Y6, Y6
+	VADDPS       Y3, Y6, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPS    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Y5, Y6, Y6
+	JMP    divided8
+
+divide7:
+	VDIVPS Y4, Y6, Y6
+
+divided8:
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -10579,6 +10973,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -10588,225 +10994,21 @@ block_store_stream:
 	VMOVNTPS Y9, 96(AX)
 	JMP      block_store_next
 
-// func avg_float32_avx2<>()
-// Requires: AVX, AVX2, MMX+
-TEXT ·avg_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Y4
-	VPBROADCASTQ Reducer_divisor+0(R8), Y5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Y5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Y6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Y6
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
-
-block_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Y7
-	VMOVUPS 32(AX), Y8
-	VMOVUPS 64(AX), Y9
-	VMOVUPS 96(AX), Y10
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     block_src_end
-
-block_src:
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Y7, Y7
-	VADDPS 32(AX), Y8, Y8
-	VADDPS 64(AX), Y9, Y9
-	VADDPS 96(AX), Y10, Y10
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    block_src
-
-block_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Y6, Y7, Y7
-	VMULPS Y6, Y8, Y8
-	VMULPS Y6, Y9, Y9
-	VMULPS Y6, Y10, Y10
-	JMP    block_divided
-
-block_divide:
-	VDIVPS Y5, Y7, Y7
-	VDIVPS Y5, Y8, Y8
-	VDIVPS Y5, Y9, Y9
-	VDIVPS Y5, Y10, Y10
-
-block_divided:
-block_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPS    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPS    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPS    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	MOVQ      R12, BX
-
-block_store:
-	MOVQ (BX), AX
-	LEAQ (AX)(SI*4), AX
-	CMPQ BX, R13
-	JLT  block_store_stream
-
-block_store_cached:
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
-
-block_store_next:
-	ADDQ $0x18, BX
-	CMPQ BX, R14
-	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
-
-block_end:
-	LEAQ 8(SI), CX
-	CMPQ CX, DI
-	JGT  vector_end
-
-vector_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*4), Y7
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     vector_src_end
-
-vector_src:
-	MOVQ   (BX), AX
-	VADDPS (AX)(SI*4), Y7, Y7
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    vector_src
-
-vector_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    vector_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    vector_divide
-	VMULPS Y6, Y7, Y7
-	JMP    vector_divided
-
-vector_divide:
-	VDIVPS Y5, Y7, Y7
-
-vector_divided:
-vector_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
-
-vector_store:
-	MOVQ    (BX), AX
-	VMOVUPS Y7, (AX)(SI*4)
-	ADDQ    $0x18, BX
-	CMPQ    BX, R14
-	JNE     vector_store
-	MOVQ    CX, SI
-	LEAQ    8(SI), CX
-	CMPQ    CX, DI
-	JLE     vector_loop
-
-vector_end:
-	LEAQ 1(SI), CX
-	CMPQ CX, DI
-	JGT  single_end
-
-single_loop:
-	MOVQ         R10, BX
-	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y7
-	ADDQ         $0x18, BX
-	CMPQ         BX, R11
-	JEQ          single_src_end
-
-single_src:
-	MOVQ         (BX), AX
-	VPBROADCASTD (AX)(SI*4), Y3
-	VADDPS       Y3, Y7, Y7
-	ADDQ         $0x18, BX
-	CMPQ         BX, R11
-	JNE          single_src
-
-single_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    single_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    single_divide
-	VMULPS Y6, Y7, Y7
-	JMP    single_divided
-
-single_divide:
-	VDIVPS Y5, Y7, Y7
-
-single_divided:
-single_leave:
-	VCMPPS    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
-
-single_store:
-	MOVQ   (BX), AX
-	VMOVSS X7, (AX)(SI*4)
-	ADDQ   $0x18, BX
-	CMPQ   BX, R14
-	JNE    single_store
-	MOVQ   CX, SI
-	LEAQ   1(SI), CX
-	CMPQ   CX, DI
-	JLE    single_loop
-
-single_end:
-	VZEROUPPER
-	CMPQ R13, R12
-	JNE  fence
-	RET
-
-fence:
-	SFENCE
-	RET
-
-block_store_stream:
-	TESTB    $0x3f, AL
-	JNE      block_store_cached
-	VMOVNTPS Y7, (AX)
-	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
-	JMP      block_store_next
-
 // func sum_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -10814,24 +11016,23 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VADDPD (AX), Y5, Y5
-	VADDPD 32(AX), Y6, Y6
-	VADDPD 64(AX), Y7, Y7
-	VADDPD 96(AX), Y8, Y8
+	VADDPD (AX), Y4, Y4
+	VADDPD 32(AX), Y5, Y5
+	VADDPD 64(AX), Y6, Y6
+	VADDPD 96(AX), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPD    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPD  $0x03, Y4, Y5, Y0
+	VCMPPD  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -10840,10 +11041,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -10862,26 +11063,27 @@ block_end:
 vector_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*8), Y5
+	VMOVUPS (AX)(SI*8), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VADDPD (AX)(SI*8), Y5, Y5
+	VADDPD (AX)(SI*8), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*8)
+	VMOVUPS Y4, (AX)(SI*8)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -10898,7 +11100,7 @@ vector_end:
 single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
-	VPBROADCASTQ (AX)(SI*8), Y5
+	VPBROADCASTQ (AX)(SI*8), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -10906,19 +11108,20 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y3
-	VADDPD       Y3, Y5, Y5
+	VADDPD       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSD X5, (AX)(SI*8)
+	VMOVSD X4, (AX)(SI*8)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -10937,31 +11140,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func prod_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -10969,24 +11183,23 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VMULPD (AX), Y5, Y5
-	VMULPD 32(AX), Y6, Y6
-	VMULPD 64(AX), Y7, Y7
-	VMULPD 96(AX), Y8, Y8
+	VMULPD (AX), Y4, Y4
+	VMULPD 32(AX), Y5, Y5
+	VMULPD 64(AX), Y6, Y6
+	VMULPD 96(AX), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPD    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPD  $0x03, Y4, Y5, Y0
+	VCMPPD  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -10995,10 +11208,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -11017,26 +11230,27 @@ block_end:
 vector_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*8), Y5
+	VMOVUPS (AX)(SI*8), Y4
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VMULPD (AX)(SI*8), Y5, Y5
+	VMULPD (AX)(SI*8), Y4, Y4
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
-	VMOVUPS Y5, (AX)(SI*8)
+	VMOVUPS Y4, (AX)(SI*8)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     vector_store
@@ -11053,7 +11267,7 @@ vector_end:
 single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
-	VPBROADCASTQ (AX)(SI*8), Y5
+	VPBROADCASTQ (AX)(SI*8), Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -11061,19 +11275,20 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y3
-	VMULPD       Y3, Y5, Y5
+	VMULPD       Y3, Y4, Y4
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
-	VMOVSD X5, (AX)(SI*8)
+	VMOVSD X4, (AX)(SI*8)
 	ADDQ   $0x18, BX
 	CMPQ   BX, R14
 	JNE    single_store
@@ -11092,31 +11307,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Y5
-	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -11125,35 +11351,223 @@ block_src:
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y1
+	VMINPD  Y4, Y1, Y0
+	VMINPD  Y1, Y4, Y4
+	VORPS   Y0, Y4, Y4
+	VMOVUPS 32(AX), Y1
 	VMINPD  Y5, Y1, Y0
 	VMINPD  Y1, Y5, Y5
 	VORPS   Y0, Y5, Y5
-	VMOVUPS 32(AX), Y1
+	VMOVUPS 64(AX), Y1
 	VMINPD  Y6, Y1, Y0
 	VMINPD  Y1, Y6, Y6
 	VORPS   Y0, Y6, Y6
-	VMOVUPS 64(AX), Y1
+	VMOVUPS 96(AX), Y1
 	VMINPD  Y7, Y1, Y0
 	VMINPD  Y1, Y7, Y7
 	VORPS   Y0, Y7, Y7
-	VMOVUPS 96(AX), Y1
-	VMINPD  Y8, Y1, Y0
-	VMINPD  Y1, Y8, Y8
-	VORPS   Y0, Y8, Y8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
 
 block_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPD    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	MOVQ      R12, BX
+	VCMPPD  $0x03, Y4, Y5, Y0
+	VCMPPD  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 4(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y1
+	VMINPD  Y4, Y1, Y0
+	VMINPD  Y1, Y4, Y4
+	VORPS   Y0, Y4, Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*8)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    4(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y3
+	VMINPD       Y4, Y3, Y0
+	VMINPD       Y3, Y4, Y4
+	VORPS        Y0, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSD X4, (AX)(SI*8)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func max_float64_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·max_float64_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+32(SB), Y4
+	LEAQ         16(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Y4, Y5
+	VXORPS 32(AX), Y4, Y6
+	VXORPS 64(AX), Y4, Y7
+	VXORPS 96(AX), Y4, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Y4, Y3
+	VMINPD Y5, Y3, Y0
+	VMINPD Y3, Y5, Y5
+	VORPS  Y0, Y5, Y5
+	VXORPS 32(AX), Y4, Y3
+	VMINPD Y6, Y3, Y0
+	VMINPD Y3, Y6, Y6
+	VORPS  Y0, Y6, Y6
+	VXORPS 64(AX), Y4, Y3
+	VMINPD Y7, Y3, Y0
+	VMINPD Y3, Y7, Y7
+	VORPS  Y0, Y7, Y7
+	VXORPS 96(AX), Y4, Y3
+	VMINPD Y8, Y3, Y0
+	VMINPD Y3, Y8, Y8
+	VORPS  Y0, Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VXORPS  Y5, Y4, Y5
+	VXORPS  Y6, Y4, Y6
+	VXORPS  Y7, Y4, Y7
+	VXORPS  Y8, Y4, Y8
+	VCMPPD  $0x03, Y5, Y6, Y0
+	VCMPPD  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -11182,27 +11596,29 @@ block_end:
 	JGT  vector_end
 
 vector_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*8), Y5
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     vector_src_end
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*8), Y4, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    vector_src_end
 
 vector_src:
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*8), Y1
-	VMINPD  Y5, Y1, Y0
-	VMINPD  Y1, Y5, Y5
-	VORPS   Y0, Y5, Y5
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JNE     vector_src
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*8), Y4, Y3
+	VMINPD Y5, Y3, Y0
+	VMINPD Y3, Y5, Y5
+	VORPS  Y0, Y5, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
 
 vector_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VXORPS       Y5, Y4, Y5
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -11224,6 +11640,7 @@ single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y5
+	VXORPS       Y5, Y4, Y5
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -11231,6 +11648,7 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y3
+	VXORPS       Y3, Y4, Y3
 	VMINPD       Y5, Y3, Y0
 	VMINPD       Y3, Y5, Y5
 	VORPS        Y0, Y5, Y5
@@ -11239,9 +11657,11 @@ single_src:
 	JNE          single_src
 
 single_src_end:
-	VCMPPD    $0x03, Y5, Y5, Y0
-	VPBLENDVB Y0, Y4, Y5, Y5
-	MOVQ      R12, BX
+	VXORPS       Y5, Y4, Y5
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -11264,6 +11684,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPD       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -11273,64 +11705,66 @@ block_store_stream:
 	VMOVNTPS Y8, 96(AX)
 	JMP      block_store_next
 
-// func max_float64_avx2<>()
+// func avg_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
-TEXT ·max_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Y4
-	VPBROADCASTQ constants<>+32(SB), Y5
+TEXT ·avg_float64_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VCVTPS2PD    X5, Y5
 	LEAQ         16(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
 
 block_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*8), AX
-	VXORPS (AX), Y5, Y6
-	VXORPS 32(AX), Y5, Y7
-	VXORPS 64(AX), Y5, Y8
-	VXORPS 96(AX), Y5, Y9
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    block_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
 
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VXORPS (AX), Y5, Y3
-	VMINPD Y6, Y3, Y0
-	VMINPD Y3, Y6, Y6
-	VORPS  Y0, Y6, Y6
-	VXORPS 32(AX), Y5, Y3
-	VMINPD Y7, Y3, Y0
-	VMINPD Y3, Y7, Y7
-	VORPS  Y0, Y7, Y7
-	VXORPS 64(AX), Y5, Y3
-	VMINPD Y8, Y3, Y0
-	VMINPD Y3, Y8, Y8
-	VORPS  Y0, Y8, Y8
-	VXORPS 96(AX), Y5, Y3
-	VMINPD Y9, Y3, Y0
-	VMINPD Y3, Y9, Y9
-	VORPS  Y0, Y9, Y9
+	VADDPD (AX), Y6, Y6
+	VADDPD 32(AX), Y7, Y7
+	VADDPD 64(AX), Y8, Y8
+	VADDPD 96(AX), Y9, Y9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	VXORPS    Y7, Y5, Y7
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VXORPS    Y8, Y5, Y8
-	VCMPPD    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VXORPS    Y9, Y5, Y9
-	VCMPPD    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPD Y5, Y6, Y6
+	VMULPD Y5, Y7, Y7
+	VMULPD Y5, Y8, Y8
+	VMULPD Y5, Y9, Y9
+	JMP    divided2
+
+divide1:
+	VDIVPD Y4, Y6, Y6
+	VDIVPD Y4, Y7, Y7
+	VDIVPD Y4, Y8, Y8
+	VDIVPD Y4, Y9, Y9
+
+divided2:
+block_leave:
+	VCMPPD  $0x03, Y6, Y7, Y0
+	VCMPPD  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -11359,28 +11793,37 @@ block_end:
 	JGT  vector_end
 
 vector_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	VXORPS (AX)(SI*8), Y5, Y6
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    vector_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
 
 vector_src:
 	MOVQ   (BX), AX
-	VXORPS (AX)(SI*8), Y5, Y3
-	VMINPD Y6, Y3, Y0
-	VMINPD Y3, Y6, Y6
-	VORPS  Y0, Y6, Y6
+	VADDPD (AX)(SI*8), Y6, Y6
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    vector_src
 
 vector_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide5
+	VMULPD Y5, Y6, Y6
+	JMP    divided6
+
+divide5:
+	VDIVPD Y4, Y6, Y6
+
+divided6:
+vector_leave:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 vector_store:
 	MOVQ    (BX), AX
@@ -11402,7 +11845,6 @@ single_loop:
 	MOVQ         R10, BX
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y6
-	VXORPS       Y6, Y5, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JEQ          single_src_end
@@ -11410,19 +11852,28 @@ single_loop:
 single_src:
 	MOVQ         (BX), AX
 	VPBROADCASTQ (AX)(SI*8), Y3
-	VXORPS       Y3, Y5, Y3
-	VMINPD       Y6, Y3, Y0
-	VMINPD       Y3, Y6, Y6
-	VORPS        Y0, Y6, Y6
+	VADDPD       Y3, Y6, Y6
 	ADDQ         $0x18, BX
 	CMPQ         BX, R11
 	JNE          single_src
 
 single_src_end:
-	VXORPS    Y6, Y5, Y6
-	VCMPPD    $0x03, Y6, Y6, Y0
-	VPBLENDVB Y0, Y4, Y6, Y6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPD Y5, Y6, Y6
+	JMP    divided8
+
+divide7:
+	VDIVPD Y4, Y6, Y6
+
+divided8:
+single_leave:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
 
 single_store:
 	MOVQ   (BX), AX
@@ -11445,6 +11896,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPD       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPD       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -11452,205 +11915,6 @@ block_store_stream:
 	VMOVNTPS Y7, 32(AX)
 	VMOVNTPS Y8, 64(AX)
 	VMOVNTPS Y9, 96(AX)
-	JMP      block_store_next
-
-// func avg_float64_avx2<>()
-// Requires: AVX, AVX2, MMX+
-TEXT ·avg_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Y4
-	VPBROADCASTQ Reducer_divisor+0(R8), Y5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Y6
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
-
-block_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Y7
-	VMOVUPS 32(AX), Y8
-	VMOVUPS 64(AX), Y9
-	VMOVUPS 96(AX), Y10
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     block_src_end
-
-block_src:
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*8), AX
-	VADDPD (AX), Y7, Y7
-	VADDPD 32(AX), Y8, Y8
-	VADDPD 64(AX), Y9, Y9
-	VADDPD 96(AX), Y10, Y10
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    block_src
-
-block_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPD Y6, Y7, Y7
-	VMULPD Y6, Y8, Y8
-	VMULPD Y6, Y9, Y9
-	VMULPD Y6, Y10, Y10
-	JMP    block_divided
-
-block_divide:
-	VDIVPD Y5, Y7, Y7
-	VDIVPD Y5, Y8, Y8
-	VDIVPD Y5, Y9, Y9
-	VDIVPD Y5, Y10, Y10
-
-block_divided:
-block_leave:
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	VCMPPD    $0x03, Y8, Y8, Y0
-	VPBLENDVB Y0, Y4, Y8, Y8
-	VCMPPD    $0x03, Y9, Y9, Y0
-	VPBLENDVB Y0, Y4, Y9, Y9
-	VCMPPD    $0x03, Y10, Y10, Y0
-	VPBLENDVB Y0, Y4, Y10, Y10
-	MOVQ      R12, BX
-
-block_store:
-	MOVQ (BX), AX
-	LEAQ (AX)(SI*8), AX
-	CMPQ BX, R13
-	JLT  block_store_stream
-
-block_store_cached:
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
-
-block_store_next:
-	ADDQ $0x18, BX
-	CMPQ BX, R14
-	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
-
-block_end:
-	LEAQ 4(SI), CX
-	CMPQ CX, DI
-	JGT  vector_end
-
-vector_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	VMOVUPS (AX)(SI*8), Y7
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     vector_src_end
-
-vector_src:
-	MOVQ   (BX), AX
-	VADDPD (AX)(SI*8), Y7, Y7
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    vector_src
-
-vector_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    vector_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    vector_divide
-	VMULPD Y6, Y7, Y7
-	JMP    vector_divided
-
-vector_divide:
-	VDIVPD Y5, Y7, Y7
-
-vector_divided:
-vector_leave:
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
-
-vector_store:
-	MOVQ    (BX), AX
-	VMOVUPS Y7, (AX)(SI*8)
-	ADDQ    $0x18, BX
-	CMPQ    BX, R14
-	JNE     vector_store
-	MOVQ    CX, SI
-	LEAQ    4(SI), CX
-	CMPQ    CX, DI
-	JLE     vector_loop
-
-vector_end:
-	LEAQ 1(SI), CX
-	CMPQ CX, DI
-	JGT  single_end
-
-single_loop:
-	MOVQ         R10, BX
-	MOVQ         (BX), AX
-	VPBROADCASTQ (AX)(SI*8), Y7
-	ADDQ         $0x18, BX
-	CMPQ         BX, R11
-	JEQ          single_src_end
-
-single_src:
-	MOVQ         (BX), AX
-	VPBROADCASTQ (AX)(SI*8), Y3
-	VADDPD       Y3, Y7, Y7
-	ADDQ         $0x18, BX
-	CMPQ         BX, R11
-	JNE          single_src
-
-single_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    single_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    single_divide
-	VMULPD Y6, Y7, Y7
-	JMP    single_divided
-
-single_divide:
-	VDIVPD Y5, Y7, Y7
-
-single_divided:
-single_leave:
-	VCMPPD    $0x03, Y7, Y7, Y0
-	VPBLENDVB Y0, Y4, Y7, Y7
-	MOVQ      R12, BX
-
-single_store:
-	MOVQ   (BX), AX
-	VMOVSD X7, (AX)(SI*8)
-	ADDQ   $0x18, BX
-	CMPQ   BX, R14
-	JNE    single_store
-	MOVQ   CX, SI
-	LEAQ   1(SI), CX
-	CMPQ   CX, DI
-	JLE    single_loop
-
-single_end:
-	VZEROUPPER
-	CMPQ R13, R12
-	JNE  fence
-	RET
-
-fence:
-	SFENCE
-	RET
-
-block_store_stream:
-	TESTB    $0x3f, AL
-	JNE      block_store_cached
-	VMOVNTPS Y7, (AX)
-	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
 	JMP      block_store_next
 
 // func sum_uint8_avx512<>()
@@ -12126,10 +12390,12 @@ block_store_stream:
 // func avg_int8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_int8_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -12675,10 +12941,12 @@ block_store_stream:
 // func avg_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_uint8_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -13446,10 +13714,12 @@ block_store_stream:
 // func avg_int16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_int16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -14010,10 +14280,12 @@ block_store_stream:
 // func avg_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_uint16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -14796,10 +15068,12 @@ block_store_stream:
 // func avg_int32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_int32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -15360,10 +15634,12 @@ block_store_stream:
 // func avg_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_uint32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
@@ -16146,10 +16422,12 @@ block_store_stream:
 // func avg_int64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·avg_int64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
@@ -16602,10 +16880,12 @@ block_store_stream:
 // func avg_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·avg_uint64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_byRanks+divider_magic+0(R8), Z4
+	VPBROADCASTQ Reducer_magic+0(R8), Z4
 	VPSRLQ       $0x20, Z4, Z5
-	VPBROADCASTQ Reducer_byRanks+divider_preShift+0(R8), Z6
-	VPBROADCASTQ Reducer_byRanks+divider_postShift+0(R8), Z7
+	VPBROADCASTB Reducer_shifts+shifts_preShift+0(R8), Z6
+	VPSRLQ       $0x38, Z6, Z6
+	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
+	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
@@ -16811,15 +17091,14 @@ block_store_stream:
 // func sum_float16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·sum_float16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	MOVQ         Pass_Wide+0(R9), CX
-	CMPQ         CX, Pass_Srcs+8(R9)
-	CMOVQGT      Pass_Srcs+8(R9), CX
-	LEAQ         (CX)(CX*2), CX
-	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ    Pass_Wide+0(R9), CX
+	CMPQ    CX, Pass_Srcs+8(R9)
+	CMOVQGT Pass_Srcs+8(R9), CX
+	LEAQ    (CX)(CX*2), CX
+	LEAQ    (R10)(CX*8), DX
+	LEAQ    64(SI), CX
+	CMPQ    CX, DI
+	JGT     block_end
 
 block_loop:
 	MOVQ    R10, BX
@@ -16827,10 +17106,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -16838,10 +17117,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Z5, Z5
-	VADDPS 64(AX), Z6, Z6
-	VADDPS 128(AX), Z7, Z7
-	VADDPS 192(AX), Z8, Z8
+	VADDPS (AX), Z4, Z4
+	VADDPS 64(AX), Z5, Z5
+	VADDPS 128(AX), Z6, Z6
+	VADDPS 192(AX), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -16852,10 +17131,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Z5
-	VCVTPH2PS 32(AX), Z6
-	VCVTPH2PS 64(AX), Z7
-	VCVTPH2PS 96(AX), Z8
+	VCVTPH2PS (AX), Z4
+	VCVTPH2PS 32(AX), Z5
+	VCVTPH2PS 64(AX), Z6
+	VCVTPH2PS 96(AX), Z7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -16866,32 +17145,30 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z3
-	VADDPS    Z3, Z5, Z5
+	VADDPS    Z3, Z4, Z4
 	VCVTPH2PS 32(AX), Z3
-	VADDPS    Z3, Z6, Z6
+	VADDPS    Z3, Z5, Z5
 	VCVTPH2PS 64(AX), Z3
-	VADDPS    Z3, Z7, Z7
+	VADDPS    Z3, Z6, Z6
 	VCVTPH2PS 96(AX), Z3
-	VADDPS    Z3, Z8, Z8
+	VADDPS    Z3, Z7, Z7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VCVTPS2PH $0x00, Z4, Y4
 	VCVTPS2PH $0x00, Z5, Y5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
 	VCVTPS2PH $0x00, Z6, Y6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
 	VCVTPS2PH $0x00, Z7, Y7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCVTPS2PH $0x00, Z8, Y8
 	MOVQ      R12, BX
 
 block_narrow:
@@ -16901,10 +17178,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -16913,15 +17190,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -16930,10 +17205,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -16960,7 +17235,7 @@ masked_loop:
 	CMPQ        BX, DX
 	JGE         masked_first
 	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JEQ         masked_wide_end
@@ -16968,7 +17243,7 @@ masked_loop:
 masked_wide:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VADDPS      Z3, Z5, Z5
+	VADDPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JNE         masked_wide
@@ -16978,8 +17253,8 @@ masked_wide_end:
 
 masked_first:
 	MOVQ        (BX), AX
-	VMOVDQU16.Z (AX)(SI*2), K1, Y5
-	VCVTPH2PS   Y5, Z5
+	VMOVDQU16.Z (AX)(SI*2), K1, Y4
+	VCVTPH2PS   Y4, Z4
 	ADDQ        $0x18, BX
 
 masked_others:
@@ -16990,35 +17265,37 @@ masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
 	VCVTPH2PS   Y3, Z3
-	VADDPS      Z3, Z5, Z5
+	VADDPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       masked_leave
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCVTPS2PH $0x00, Z5, Y5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCVTPS2PH    $0x00, Z4, Y4
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
-	VMOVDQU16 Y5, K1, (AX)(SI*2)
+	VMOVDQU16 Y4, K1, (AX)(SI*2)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_narrow
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -17038,36 +17315,59 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func prod_float16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·prod_float16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	MOVQ         Pass_Wide+0(R9), CX
-	CMPQ         CX, Pass_Srcs+8(R9)
-	CMOVQGT      Pass_Srcs+8(R9), CX
-	LEAQ         (CX)(CX*2), CX
-	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ    Pass_Wide+0(R9), CX
+	CMPQ    CX, Pass_Srcs+8(R9)
+	CMOVQGT Pass_Srcs+8(R9), CX
+	LEAQ    (CX)(CX*2), CX
+	LEAQ    (R10)(CX*8), DX
+	LEAQ    64(SI), CX
+	CMPQ    CX, DI
+	JGT     block_end
 
 block_loop:
 	MOVQ    R10, BX
@@ -17075,10 +17375,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -17086,10 +17386,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VMULPS (AX), Z5, Z5
-	VMULPS 64(AX), Z6, Z6
-	VMULPS 128(AX), Z7, Z7
-	VMULPS 192(AX), Z8, Z8
+	VMULPS (AX), Z4, Z4
+	VMULPS 64(AX), Z5, Z5
+	VMULPS 128(AX), Z6, Z6
+	VMULPS 192(AX), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -17100,10 +17400,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Z5
-	VCVTPH2PS 32(AX), Z6
-	VCVTPH2PS 64(AX), Z7
-	VCVTPH2PS 96(AX), Z8
+	VCVTPH2PS (AX), Z4
+	VCVTPH2PS 32(AX), Z5
+	VCVTPH2PS 64(AX), Z6
+	VCVTPH2PS 96(AX), Z7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -17114,32 +17414,30 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z3
-	VMULPS    Z3, Z5, Z5
+	VMULPS    Z3, Z4, Z4
 	VCVTPH2PS 32(AX), Z3
-	VMULPS    Z3, Z6, Z6
+	VMULPS    Z3, Z5, Z5
 	VCVTPH2PS 64(AX), Z3
-	VMULPS    Z3, Z7, Z7
+	VMULPS    Z3, Z6, Z6
 	VCVTPH2PS 96(AX), Z3
-	VMULPS    Z3, Z8, Z8
+	VMULPS    Z3, Z7, Z7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VCVTPS2PH $0x00, Z4, Y4
 	VCVTPS2PH $0x00, Z5, Y5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
 	VCVTPS2PH $0x00, Z6, Y6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
 	VCVTPS2PH $0x00, Z7, Y7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCVTPS2PH $0x00, Z8, Y8
 	MOVQ      R12, BX
 
 block_narrow:
@@ -17149,10 +17447,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -17161,15 +17459,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -17178,10 +17474,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -17208,7 +17504,7 @@ masked_loop:
 	CMPQ        BX, DX
 	JGE         masked_first
 	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JEQ         masked_wide_end
@@ -17216,7 +17512,7 @@ masked_loop:
 masked_wide:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VMULPS      Z3, Z5, Z5
+	VMULPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JNE         masked_wide
@@ -17226,8 +17522,8 @@ masked_wide_end:
 
 masked_first:
 	MOVQ        (BX), AX
-	VMOVDQU16.Z (AX)(SI*2), K1, Y5
-	VCVTPH2PS   Y5, Z5
+	VMOVDQU16.Z (AX)(SI*2), K1, Y4
+	VCVTPH2PS   Y4, Z4
 	ADDQ        $0x18, BX
 
 masked_others:
@@ -17238,35 +17534,37 @@ masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
 	VCVTPH2PS   Y3, Z3
-	VMULPS      Z3, Z5, Z5
+	VMULPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       masked_leave
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCVTPS2PH $0x00, Z5, Y5
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCVTPS2PH    $0x00, Z4, Y4
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
-	VMOVDQU16 Y5, K1, (AX)(SI*2)
+	VMOVDQU16 Y4, K1, (AX)(SI*2)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_narrow
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -17286,22 +17584,46 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS Y5, (AX)
-	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_float16_avx512<>()
@@ -17693,13 +18015,10 @@ block_store_stream:
 // func avg_float16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_float16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ Reducer_divisor+0(R8), Z5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Z5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Z6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Z6
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -17715,10 +18034,10 @@ block_loop:
 	JGE     block_first
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z7
-	VMOVUPS 64(AX), Z8
-	VMOVUPS 128(AX), Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -17726,10 +18045,10 @@ block_loop:
 block_wide:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Z7, Z7
-	VADDPS 64(AX), Z8, Z8
-	VADDPS 128(AX), Z9, Z9
-	VADDPS 192(AX), Z10, Z10
+	VADDPS (AX), Z6, Z6
+	VADDPS 64(AX), Z7, Z7
+	VADDPS 128(AX), Z8, Z8
+	VADDPS 192(AX), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -17740,10 +18059,10 @@ block_wide_end:
 block_first:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
-	VCVTPH2PS (AX), Z7
-	VCVTPH2PS 32(AX), Z8
-	VCVTPH2PS 64(AX), Z9
-	VCVTPH2PS 96(AX), Z10
+	VCVTPH2PS (AX), Z6
+	VCVTPH2PS 32(AX), Z7
+	VCVTPH2PS 64(AX), Z8
+	VCVTPH2PS 96(AX), Z9
 	ADDQ      $0x18, BX
 
 block_others:
@@ -17754,13 +18073,13 @@ block_src:
 	MOVQ      (BX), AX
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z3
-	VADDPS    Z3, Z7, Z7
+	VADDPS    Z3, Z6, Z6
 	VCVTPH2PS 32(AX), Z3
-	VADDPS    Z3, Z8, Z8
+	VADDPS    Z3, Z7, Z7
 	VCVTPH2PS 64(AX), Z3
-	VADDPS    Z3, Z9, Z9
+	VADDPS    Z3, Z8, Z8
 	VCVTPH2PS 96(AX), Z3
-	VADDPS    Z3, Z10, Z10
+	VADDPS    Z3, Z9, Z9
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
 	JNE       block_src
@@ -17768,33 +18087,31 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Z6, Z7, Z7
-	VMULPS Z6, Z8, Z8
-	VMULPS Z6, Z9, Z9
-	VMULPS Z6, Z10, Z10
-	JMP    block_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Z5, Z6, Z6
+	VMULPS Z5, Z7, Z7
+	VMULPS Z5, Z8, Z8
+	VMULPS Z5, Z9, Z9
+	JMP    divided2
 
-block_divide:
-	VDIVPS Z5, Z7, Z7
-	VDIVPS Z5, Z8, Z8
-	VDIVPS Z5, Z9, Z9
-	VDIVPS Z5, Z10, Z10
+divide1:
+	VDIVPS Z4, Z6, Z6
+	VDIVPS Z4, Z7, Z7
+	VDIVPS Z4, Z8, Z8
+	VDIVPS Z4, Z9, Z9
 
-block_divided:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
+divided2:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	VCVTPS2PH $0x00, Z6, Y6
 	VCVTPS2PH $0x00, Z7, Y7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
 	VCVTPS2PH $0x00, Z8, Y8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
 	VCVTPS2PH $0x00, Z9, Y9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	VCVTPS2PH $0x00, Z10, Y10
 	MOVQ      R12, BX
 
 block_narrow:
@@ -17804,10 +18121,10 @@ block_narrow:
 	JLT  block_narrow_stream
 
 block_narrow_cached:
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -17816,15 +18133,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan5
+
+back6:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -17833,10 +18148,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z7, (AX)
-	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	VMOVUPS Z9, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -17863,7 +18178,7 @@ masked_loop:
 	CMPQ        BX, DX
 	JGE         masked_first
 	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z7
+	VMOVDQU32.Z (AX)(SI*4), K1, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JEQ         masked_wide_end
@@ -17871,7 +18186,7 @@ masked_loop:
 masked_wide:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VADDPS      Z3, Z7, Z7
+	VADDPS      Z3, Z6, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, DX
 	JNE         masked_wide
@@ -17881,8 +18196,8 @@ masked_wide_end:
 
 masked_first:
 	MOVQ        (BX), AX
-	VMOVDQU16.Z (AX)(SI*2), K1, Y7
-	VCVTPH2PS   Y7, Z7
+	VMOVDQU16.Z (AX)(SI*2), K1, Y6
+	VCVTPH2PS   Y6, Z6
 	ADDQ        $0x18, BX
 
 masked_others:
@@ -17893,7 +18208,7 @@ masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
 	VCVTPH2PS   Y3, Z3
-	VADDPS      Z3, Z7, Z7
+	VADDPS      Z3, Z6, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
@@ -17901,36 +18216,38 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    masked_divide
-	VMULPS Z6, Z7, Z7
-	JMP    masked_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Z5, Z6, Z6
+	JMP    divided8
 
-masked_divide:
-	VDIVPS Z5, Z7, Z7
+divide7:
+	VDIVPS Z4, Z6, Z6
 
-masked_divided:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCVTPS2PH $0x00, Z7, Y7
-	MOVQ      R12, BX
+divided8:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCVTPS2PH    $0x00, Z6, Y6
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
-	VMOVDQU16 Y7, K1, (AX)(SI*2)
+	VMOVDQU16 Y6, K1, (AX)(SI*2)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_narrow
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU32 Z7, K1, (AX)(SI*4)
+	VMOVDQU32 Z6, K1, (AX)(SI*4)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -17950,31 +18267,56 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
-	VMOVNTPS Y7, (AX)
-	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
 	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back6
 
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z7, (AX)
-	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z6, (AX)
+	VMOVNTPS Z7, 64(AX)
+	VMOVNTPS Z8, 128(AX)
+	VMOVNTPS Z9, 192(AX)
 	JMP      block_store_next
 
 // func sum_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·sum_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ constants<>+72(SB), Z5
-	VPBROADCASTQ constants<>+80(SB), Z6
-	VPBROADCASTQ constants<>+88(SB), Z7
+	VMOVUPS      constants<>+192(SB), Z4
+	KMOVD        constants<>+256(SB), K4
+	VPBROADCASTQ constants<>+104(SB), Z5
+	VPBROADCASTQ constants<>+112(SB), Z6
+	VMOVUPS      constants<>+264(SB), Z7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -18013,77 +18355,71 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z8
-	VPSLLD    $0x10, Z8, Z8
-	VPMOVZXWD 32(AX), Z9
-	VPSLLD    $0x10, Z9, Z9
-	VPMOVZXWD 64(AX), Z10
-	VPSLLD    $0x10, Z10, Z10
-	VPMOVZXWD 96(AX), Z11
-	VPSLLD    $0x10, Z11, Z11
-	ADDQ      $0x18, BX
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y8
+	VPERMW.Z Z8, Z4, K4, Z8
+	VMOVUPS  32(AX), Y9
+	VPERMW.Z Z9, Z4, K4, Z9
+	VMOVUPS  64(AX), Y10
+	VPERMW.Z Z10, Z4, K4, Z10
+	VMOVUPS  96(AX), Y11
+	VPERMW.Z Z11, Z4, K4, Z11
+	ADDQ     $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VADDPS    Z3, Z8, Z8
-	VPMOVZXWD 32(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VADDPS    Z3, Z9, Z9
-	VPMOVZXWD 64(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VADDPS    Z3, Z10, Z10
-	VPMOVZXWD 96(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VADDPS    Z3, Z11, Z11
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VADDPS   Z3, Z8, Z8
+	VMOVUPS  32(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VADDPS   Z3, Z9, Z9
+	VMOVUPS  64(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VADDPS   Z3, Z10, Z10
+	VMOVUPS  96(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VADDPS   Z3, Z11, Z11
+	ADDQ     $0x18, BX
+	CMPQ     BX, R11
+	JNE      block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z5, K2, Z8
-	VPSRLD    $0x10, Z8, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z8, Z8
-	VPADDD    Z0, Z8, Z8
-	VPSRLD    $0x10, Z8, Z8
-	VPMOVDW   Z8, Y8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z5, K2, Z9
-	VPSRLD    $0x10, Z9, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z9, Z9
-	VPADDD    Z0, Z9, Z9
-	VPSRLD    $0x10, Z9, Z9
-	VPMOVDW   Z9, Y9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z5, K2, Z10
-	VPSRLD    $0x10, Z10, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z10, Z10
-	VPADDD    Z0, Z10, Z10
-	VPSRLD    $0x10, Z10, Z10
-	VPMOVDW   Z10, Y10
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z5, K2, Z11
-	VPSRLD    $0x10, Z11, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z11, Z11
-	VPADDD    Z0, Z11, Z11
-	VPSRLD    $0x10, Z11, Z11
-	VPMOVDW   Z11, Y11
-	MOVQ      R12, BX
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD $0x10, Z8, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z8, Z8
+	VPADDD Z0, Z8, Z8
+	VPERMW Z8, Z7, Z8
+	VPSRLD $0x10, Z9, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z9, Z9
+	VPADDD Z0, Z9, Z9
+	VPERMW Z9, Z7, Z9
+	VPSRLD $0x10, Z10, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z10, Z10
+	VPADDD Z0, Z10, Z10
+	VPERMW Z10, Z7, Z10
+	VPSRLD $0x10, Z11, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z11, Z11
+	VPADDD Z0, Z11, Z11
+	VPERMW Z11, Z7, Z11
+	MOVQ   R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -18104,15 +18440,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z4, K2, Z11
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -18170,8 +18504,7 @@ masked_wide_end:
 masked_first:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y8
-	VPMOVZXWD   Y8, Z8
-	VPSLLD      $0x10, Z8, Z8
+	VPERMW.Z    Z8, Z4, K4, Z8
 	ADDQ        $0x18, BX
 
 masked_others:
@@ -18181,25 +18514,24 @@ masked_others:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
-	VPMOVZXWD   Y3, Z3
-	VPSLLD      $0x10, Z3, Z3
+	VPERMW.Z    Z3, Z4, K4, Z3
 	VADDPS      Z3, Z8, Z8
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       masked_leave
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z5, K2, Z8
-	VPSRLD    $0x10, Z8, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z8, Z8
-	VPADDD    Z0, Z8, Z8
-	VPSRLD    $0x10, Z8, Z8
-	VPMOVDW   Z8, Y8
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VPSRLD       $0x10, Z8, Z0
+	VANDPS       Z5, Z0, Z0
+	VPADDD       Z6, Z8, Z8
+	VPADDD       Z0, Z8, Z8
+	VPERMW       Z8, Z7, Z8
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
@@ -18210,9 +18542,10 @@ masked_narrow:
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -18236,6 +18569,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -18244,6 +18589,18 @@ block_narrow_stream:
 	VMOVNTPS Y10, 64(AX)
 	VMOVNTPS Y11, 96(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -18257,10 +18614,11 @@ block_store_stream:
 // func prod_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·prod_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ constants<>+72(SB), Z5
-	VPBROADCASTQ constants<>+80(SB), Z6
-	VPBROADCASTQ constants<>+88(SB), Z7
+	VMOVUPS      constants<>+192(SB), Z4
+	KMOVD        constants<>+256(SB), K4
+	VPBROADCASTQ constants<>+104(SB), Z5
+	VPBROADCASTQ constants<>+112(SB), Z6
+	VMOVUPS      constants<>+264(SB), Z7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -18299,77 +18657,71 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z8
-	VPSLLD    $0x10, Z8, Z8
-	VPMOVZXWD 32(AX), Z9
-	VPSLLD    $0x10, Z9, Z9
-	VPMOVZXWD 64(AX), Z10
-	VPSLLD    $0x10, Z10, Z10
-	VPMOVZXWD 96(AX), Z11
-	VPSLLD    $0x10, Z11, Z11
-	ADDQ      $0x18, BX
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y8
+	VPERMW.Z Z8, Z4, K4, Z8
+	VMOVUPS  32(AX), Y9
+	VPERMW.Z Z9, Z4, K4, Z9
+	VMOVUPS  64(AX), Y10
+	VPERMW.Z Z10, Z4, K4, Z10
+	VMOVUPS  96(AX), Y11
+	VPERMW.Z Z11, Z4, K4, Z11
+	ADDQ     $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z3, Z8, Z8
-	VPMOVZXWD 32(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z3, Z9, Z9
-	VPMOVZXWD 64(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z3, Z10, Z10
-	VPMOVZXWD 96(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z3, Z11, Z11
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VMULPS   Z3, Z8, Z8
+	VMOVUPS  32(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VMULPS   Z3, Z9, Z9
+	VMOVUPS  64(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VMULPS   Z3, Z10, Z10
+	VMOVUPS  96(AX), Y3
+	VPERMW.Z Z3, Z4, K4, Z3
+	VMULPS   Z3, Z11, Z11
+	ADDQ     $0x18, BX
+	CMPQ     BX, R11
+	JNE      block_src
 
 block_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       block_leave
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z5, K2, Z8
-	VPSRLD    $0x10, Z8, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z8, Z8
-	VPADDD    Z0, Z8, Z8
-	VPSRLD    $0x10, Z8, Z8
-	VPMOVDW   Z8, Y8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z5, K2, Z9
-	VPSRLD    $0x10, Z9, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z9, Z9
-	VPADDD    Z0, Z9, Z9
-	VPSRLD    $0x10, Z9, Z9
-	VPMOVDW   Z9, Y9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z5, K2, Z10
-	VPSRLD    $0x10, Z10, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z10, Z10
-	VPADDD    Z0, Z10, Z10
-	VPSRLD    $0x10, Z10, Z10
-	VPMOVDW   Z10, Y10
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z5, K2, Z11
-	VPSRLD    $0x10, Z11, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z11, Z11
-	VPADDD    Z0, Z11, Z11
-	VPSRLD    $0x10, Z11, Z11
-	VPMOVDW   Z11, Y11
-	MOVQ      R12, BX
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD $0x10, Z8, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z8, Z8
+	VPADDD Z0, Z8, Z8
+	VPERMW Z8, Z7, Z8
+	VPSRLD $0x10, Z9, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z9, Z9
+	VPADDD Z0, Z9, Z9
+	VPERMW Z9, Z7, Z9
+	VPSRLD $0x10, Z10, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z10, Z10
+	VPADDD Z0, Z10, Z10
+	VPERMW Z10, Z7, Z10
+	VPSRLD $0x10, Z11, Z0
+	VANDPS Z5, Z0, Z0
+	VPADDD Z6, Z11, Z11
+	VPADDD Z0, Z11, Z11
+	VPERMW Z11, Z7, Z11
+	MOVQ   R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -18390,15 +18742,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z4, K2, Z11
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -18456,8 +18806,7 @@ masked_wide_end:
 masked_first:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y8
-	VPMOVZXWD   Y8, Z8
-	VPSLLD      $0x10, Z8, Z8
+	VPERMW.Z    Z8, Z4, K4, Z8
 	ADDQ        $0x18, BX
 
 masked_others:
@@ -18467,25 +18816,24 @@ masked_others:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
-	VPMOVZXWD   Y3, Z3
-	VPSLLD      $0x10, Z3, Z3
+	VPERMW.Z    Z3, Z4, K4, Z3
 	VMULPS      Z3, Z8, Z8
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	CMPB      Pass_Partial+0(R9), $0x00
-	JNE       masked_leave
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z5, K2, Z8
-	VPSRLD    $0x10, Z8, Z0
-	VANDPS    Z6, Z0, Z0
-	VPADDD    Z7, Z8, Z8
-	VPADDD    Z0, Z8, Z8
-	VPSRLD    $0x10, Z8, Z8
-	VPMOVDW   Z8, Y8
-	MOVQ      R12, BX
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VPSRLD       $0x10, Z8, Z0
+	VANDPS       Z5, Z0, Z0
+	VPADDD       Z6, Z8, Z8
+	VPADDD       Z0, Z8, Z8
+	VPERMW       Z8, Z7, Z8
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
@@ -18496,9 +18844,10 @@ masked_narrow:
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -18522,6 +18871,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back2
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -18530,6 +18891,18 @@ block_narrow_stream:
 	VMOVNTPS Y10, 64(AX)
 	VMOVNTPS Y11, 96(AX)
 	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back4
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -18543,9 +18916,9 @@ block_store_stream:
 // func min_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·min_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+96(SB), Z4
+	VPBROADCASTQ constants<>+160(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
-	VPBROADCASTQ constants<>+104(SB), Z6
+	VPBROADCASTQ constants<>+168(SB), Z6
 	LEAQ         128(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -18736,9 +19109,9 @@ block_store_stream:
 // func max_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·max_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+96(SB), Z4
+	VPBROADCASTQ constants<>+160(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
-	VPBROADCASTQ constants<>+104(SB), Z6
+	VPBROADCASTQ constants<>+168(SB), Z6
 	LEAQ         128(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -18929,17 +19302,16 @@ block_store_stream:
 // func avg_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ Reducer_divisor+0(R8), Z5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Z5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Z6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Z6
-	VBROADCASTSS Reducer_scale+0(R8), Z7
-	VPBROADCASTQ constants<>+72(SB), Z8
-	VPBROADCASTQ constants<>+80(SB), Z9
-	VPBROADCASTQ constants<>+88(SB), Z10
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VMOVUPS      constants<>+192(SB), Z6
+	KMOVD        constants<>+256(SB), K4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_scale+0(R8), Z7
+	VPBROADCASTQ constants<>+104(SB), Z8
+	VPBROADCASTQ constants<>+112(SB), Z9
+	VMOVUPS      constants<>+264(SB), Z10
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -18978,100 +19350,94 @@ block_wide_end:
 	JMP block_others
 
 block_first:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z11
-	VPSLLD    $0x10, Z11, Z11
-	VMULPS    Z7, Z11, Z11
-	VPMOVZXWD 32(AX), Z12
-	VPSLLD    $0x10, Z12, Z12
-	VMULPS    Z7, Z12, Z12
-	VPMOVZXWD 64(AX), Z13
-	VPSLLD    $0x10, Z13, Z13
-	VMULPS    Z7, Z13, Z13
-	VPMOVZXWD 96(AX), Z14
-	VPSLLD    $0x10, Z14, Z14
-	VMULPS    Z7, Z14, Z14
-	ADDQ      $0x18, BX
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y11
+	VPERMW.Z Z11, Z6, K4, Z11
+	VMULPS   Z7, Z11, Z11
+	VMOVUPS  32(AX), Y12
+	VPERMW.Z Z12, Z6, K4, Z12
+	VMULPS   Z7, Z12, Z12
+	VMOVUPS  64(AX), Y13
+	VPERMW.Z Z13, Z6, K4, Z13
+	VMULPS   Z7, Z13, Z13
+	VMOVUPS  96(AX), Y14
+	VPERMW.Z Z14, Z6, K4, Z14
+	VMULPS   Z7, Z14, Z14
+	ADDQ     $0x18, BX
 
 block_others:
 	CMPQ BX, R11
 	JEQ  block_src_end
 
 block_src:
-	MOVQ      (BX), AX
-	LEAQ      (AX)(SI*2), AX
-	VPMOVZXWD (AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z7, Z3, Z3
-	VADDPS    Z3, Z11, Z11
-	VPMOVZXWD 32(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z7, Z3, Z3
-	VADDPS    Z3, Z12, Z12
-	VPMOVZXWD 64(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z7, Z3, Z3
-	VADDPS    Z3, Z13, Z13
-	VPMOVZXWD 96(AX), Z3
-	VPSLLD    $0x10, Z3, Z3
-	VMULPS    Z7, Z3, Z3
-	VADDPS    Z3, Z14, Z14
-	ADDQ      $0x18, BX
-	CMPQ      BX, R11
-	JNE       block_src
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y3
+	VPERMW.Z Z3, Z6, K4, Z3
+	VMULPS   Z7, Z3, Z3
+	VADDPS   Z3, Z11, Z11
+	VMOVUPS  32(AX), Y3
+	VPERMW.Z Z3, Z6, K4, Z3
+	VMULPS   Z7, Z3, Z3
+	VADDPS   Z3, Z12, Z12
+	VMOVUPS  64(AX), Y3
+	VPERMW.Z Z3, Z6, K4, Z3
+	VMULPS   Z7, Z3, Z3
+	VADDPS   Z3, Z13, Z13
+	VMOVUPS  96(AX), Y3
+	VPERMW.Z Z3, Z6, K4, Z3
+	VMULPS   Z7, Z3, Z3
+	VADDPS   Z3, Z14, Z14
+	ADDQ     $0x18, BX
+	CMPQ     BX, R11
+	JNE      block_src
 
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Z6, Z11, Z11
-	VMULPS Z6, Z12, Z12
-	VMULPS Z6, Z13, Z13
-	VMULPS Z6, Z14, Z14
-	JMP    block_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Z5, Z11, Z11
+	VMULPS Z5, Z12, Z12
+	VMULPS Z5, Z13, Z13
+	VMULPS Z5, Z14, Z14
+	JMP    divided2
 
-block_divide:
-	VDIVPS Z5, Z11, Z11
-	VDIVPS Z5, Z12, Z12
-	VDIVPS Z5, Z13, Z13
-	VDIVPS Z5, Z14, Z14
+divide1:
+	VDIVPS Z4, Z11, Z11
+	VDIVPS Z4, Z12, Z12
+	VDIVPS Z4, Z13, Z13
+	VDIVPS Z4, Z14, Z14
 
-block_divided:
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z8, K2, Z11
-	VPSRLD    $0x10, Z11, Z0
-	VANDPS    Z9, Z0, Z0
-	VPADDD    Z10, Z11, Z11
-	VPADDD    Z0, Z11, Z11
-	VPSRLD    $0x10, Z11, Z11
-	VPMOVDW   Z11, Y11
-	VCMPPS    $0x03, Z12, Z12, K2
-	VMOVDQU32 Z8, K2, Z12
-	VPSRLD    $0x10, Z12, Z0
-	VANDPS    Z9, Z0, Z0
-	VPADDD    Z10, Z12, Z12
-	VPADDD    Z0, Z12, Z12
-	VPSRLD    $0x10, Z12, Z12
-	VPMOVDW   Z12, Y12
-	VCMPPS    $0x03, Z13, Z13, K2
-	VMOVDQU32 Z8, K2, Z13
-	VPSRLD    $0x10, Z13, Z0
-	VANDPS    Z9, Z0, Z0
-	VPADDD    Z10, Z13, Z13
-	VPADDD    Z0, Z13, Z13
-	VPSRLD    $0x10, Z13, Z13
-	VPMOVDW   Z13, Y13
-	VCMPPS    $0x03, Z14, Z14, K2
-	VMOVDQU32 Z8, K2, Z14
-	VPSRLD    $0x10, Z14, Z0
-	VANDPS    Z9, Z0, Z0
-	VPADDD    Z10, Z14, Z14
-	VPADDD    Z0, Z14, Z14
-	VPSRLD    $0x10, Z14, Z14
-	VPMOVDW   Z14, Y14
-	MOVQ      R12, BX
+divided2:
+	VCMPPS   $0x03, Z11, Z12, K2
+	VCMPPS   $0x03, Z13, Z14, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	VPSRLD $0x10, Z11, Z0
+	VANDPS Z8, Z0, Z0
+	VPADDD Z9, Z11, Z11
+	VPADDD Z0, Z11, Z11
+	VPERMW Z11, Z10, Z11
+	VPSRLD $0x10, Z12, Z0
+	VANDPS Z8, Z0, Z0
+	VPADDD Z9, Z12, Z12
+	VPADDD Z0, Z12, Z12
+	VPERMW Z12, Z10, Z12
+	VPSRLD $0x10, Z13, Z0
+	VANDPS Z8, Z0, Z0
+	VPADDD Z9, Z13, Z13
+	VPADDD Z0, Z13, Z13
+	VPERMW Z13, Z10, Z13
+	VPSRLD $0x10, Z14, Z0
+	VANDPS Z8, Z0, Z0
+	VPADDD Z9, Z14, Z14
+	VPADDD Z0, Z14, Z14
+	VPERMW Z14, Z10, Z14
+	MOVQ   R12, BX
 
 block_narrow:
 	MOVQ (BX), AX
@@ -19092,15 +19458,13 @@ block_narrow_next:
 	JMP  block_stored
 
 block_leave:
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z4, K2, Z11
-	VCMPPS    $0x03, Z12, Z12, K2
-	VMOVDQU32 Z4, K2, Z12
-	VCMPPS    $0x03, Z13, Z13, K2
-	VMOVDQU32 Z4, K2, Z13
-	VCMPPS    $0x03, Z14, Z14, K2
-	VMOVDQU32 Z4, K2, Z14
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z11, Z12, K2
+	VCMPPS   $0x03, Z13, Z14, K3
+	KORTESTW K3, K2
+	JNE      nan5
+
+back6:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -19158,8 +19522,7 @@ masked_wide_end:
 masked_first:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y11
-	VPMOVZXWD   Y11, Z11
-	VPSLLD      $0x10, Z11, Z11
+	VPERMW.Z    Z11, Z6, K4, Z11
 	VMULPS      Z7, Z11, Z11
 	ADDQ        $0x18, BX
 
@@ -19170,8 +19533,7 @@ masked_others:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU16.Z (AX)(SI*2), K1, Y3
-	VPMOVZXWD   Y3, Z3
-	VPSLLD      $0x10, Z3, Z3
+	VPERMW.Z    Z3, Z6, K4, Z3
 	VMULPS      Z7, Z3, Z3
 	VADDPS      Z3, Z11, Z11
 	ADDQ        $0x18, BX
@@ -19181,24 +19543,24 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    masked_divide
-	VMULPS Z6, Z11, Z11
-	JMP    masked_divided
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Z5, Z11, Z11
+	JMP    divided8
 
-masked_divide:
-	VDIVPS Z5, Z11, Z11
+divide7:
+	VDIVPS Z4, Z11, Z11
 
-masked_divided:
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z8, K2, Z11
-	VPSRLD    $0x10, Z11, Z0
-	VANDPS    Z9, Z0, Z0
-	VPADDD    Z10, Z11, Z11
-	VPADDD    Z0, Z11, Z11
-	VPSRLD    $0x10, Z11, Z11
-	VPMOVDW   Z11, Y11
-	MOVQ      R12, BX
+divided8:
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	VPSRLD       $0x10, Z11, Z0
+	VANDPS       Z8, Z0, Z0
+	VPADDD       Z9, Z11, Z11
+	VPADDD       Z0, Z11, Z11
+	VPERMW       Z11, Z10, Z11
+	MOVQ         R12, BX
 
 masked_narrow:
 	MOVQ      (BX), AX
@@ -19209,9 +19571,10 @@ masked_narrow:
 	JMP       masked_stored
 
 masked_leave:
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z4, K2, Z11
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -19235,6 +19598,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	VCMPPS       $0x03, Z12, Z12, K2
+	VMOVDQU32    Z2, K2, Z12
+	VCMPPS       $0x03, Z13, Z13, K2
+	VMOVDQU32    Z2, K2, Z13
+	VCMPPS       $0x03, Z14, Z14, K2
+	VMOVDQU32    Z2, K2, Z14
+	JMP          back4
+
 block_narrow_stream:
 	TESTB    $0x3f, AL
 	JNE      block_narrow_cached
@@ -19243,6 +19618,18 @@ block_narrow_stream:
 	VMOVNTPS Y13, 64(AX)
 	VMOVNTPS Y14, 96(AX)
 	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	VCMPPS       $0x03, Z12, Z12, K2
+	VMOVDQU32    Z2, K2, Z12
+	VCMPPS       $0x03, Z13, Z13, K2
+	VMOVDQU32    Z2, K2, Z13
+	VCMPPS       $0x03, Z14, Z14, K2
+	VMOVDQU32    Z2, K2, Z14
+	JMP          back6
 
 block_store_stream:
 	TESTB    $0x3f, AL
@@ -19256,23 +19643,22 @@ block_store_stream:
 // func sum_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
-	VMOVUPS 256(AX), Z9
-	VMOVUPS 320(AX), Z10
-	VMOVUPS 384(AX), Z11
-	VMOVUPS 448(AX), Z12
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	VMOVUPS 256(AX), Z8
+	VMOVUPS 320(AX), Z9
+	VMOVUPS 384(AX), Z10
+	VMOVUPS 448(AX), Z11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19280,36 +19666,30 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Z5, Z5
-	VADDPS 64(AX), Z6, Z6
-	VADDPS 128(AX), Z7, Z7
-	VADDPS 192(AX), Z8, Z8
-	VADDPS 256(AX), Z9, Z9
-	VADDPS 320(AX), Z10, Z10
-	VADDPS 384(AX), Z11, Z11
-	VADDPS 448(AX), Z12, Z12
+	VADDPS (AX), Z4, Z4
+	VADDPS 64(AX), Z5, Z5
+	VADDPS 128(AX), Z6, Z6
+	VADDPS 192(AX), Z7, Z7
+	VADDPS 256(AX), Z8, Z8
+	VADDPS 320(AX), Z9, Z9
+	VADDPS 384(AX), Z10, Z10
+	VADDPS 448(AX), Z11, Z11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	VCMPPS    $0x03, Z11, Z11, K2
-	VMOVDQU32 Z4, K2, Z11
-	VCMPPS    $0x03, Z12, Z12, K2
-	VMOVDQU32 Z4, K2, Z12
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORW     K3, K2, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORW     K3, K2, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -19318,14 +19698,14 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
-	VMOVUPS Z9, 256(AX)
-	VMOVUPS Z10, 320(AX)
-	VMOVUPS Z11, 384(AX)
-	VMOVUPS Z12, 448(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z8, 256(AX)
+	VMOVUPS Z9, 320(AX)
+	VMOVUPS Z10, 384(AX)
+	VMOVUPS Z11, 448(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -19348,7 +19728,7 @@ masked_loop:
 	KMOVQ       AX, K1
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -19356,19 +19736,20 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VADDPS      Z3, Z5, Z5
+	VADDPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -19386,35 +19767,54 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
-	VMOVNTPS Z9, 256(AX)
-	VMOVNTPS Z10, 320(AX)
-	VMOVNTPS Z11, 384(AX)
-	VMOVNTPS Z12, 448(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z8, 256(AX)
+	VMOVNTPS Z9, 320(AX)
+	VMOVNTPS Z10, 384(AX)
+	VMOVNTPS Z11, 448(AX)
 	JMP      block_store_next
 
 // func prod_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19422,24 +19822,22 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VMULPS (AX), Z5, Z5
-	VMULPS 64(AX), Z6, Z6
-	VMULPS 128(AX), Z7, Z7
-	VMULPS 192(AX), Z8, Z8
+	VMULPS (AX), Z4, Z4
+	VMULPS 64(AX), Z5, Z5
+	VMULPS 128(AX), Z6, Z6
+	VMULPS 192(AX), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -19448,10 +19846,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -19474,7 +19872,7 @@ masked_loop:
 	KMOVQ       AX, K1
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -19482,19 +19880,20 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VMULPS      Z3, Z5, Z5
+	VMULPS      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -19512,31 +19911,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·min_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19545,35 +19955,184 @@ block_src:
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z1
+	VMINPS  Z4, Z1, Z0
+	VMINPS  Z1, Z4, Z4
+	VORPS   Z0, Z4, Z4
+	VMOVUPS 64(AX), Z1
 	VMINPS  Z5, Z1, Z0
 	VMINPS  Z1, Z5, Z5
 	VORPS   Z0, Z5, Z5
-	VMOVUPS 64(AX), Z1
+	VMOVUPS 128(AX), Z1
 	VMINPS  Z6, Z1, Z0
 	VMINPS  Z1, Z6, Z6
 	VORPS   Z0, Z6, Z6
-	VMOVUPS 128(AX), Z1
+	VMOVUPS 192(AX), Z1
 	VMINPS  Z7, Z1, Z0
 	VMINPS  Z1, Z7, Z7
 	VORPS   Z0, Z7, Z7
-	VMOVUPS 192(AX), Z1
-	VMINPS  Z8, Z1, Z0
-	VMINPS  Z1, Z8, Z8
-	VORPS   Z0, Z8, Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
 
 block_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VMINPS      Z4, Z3, Z0
+	VMINPS      Z3, Z4, Z4
+	VORPS       Z0, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x10, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func max_float32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·max_float32_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+176(SB), Z4
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Z4, Z5
+	VXORPS 64(AX), Z4, Z6
+	VXORPS 128(AX), Z4, Z7
+	VXORPS 192(AX), Z4, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Z4, Z3
+	VMINPS Z5, Z3, Z0
+	VMINPS Z3, Z5, Z5
+	VORPS  Z0, Z5, Z5
+	VXORPS 64(AX), Z4, Z3
+	VMINPS Z6, Z3, Z0
+	VMINPS Z3, Z6, Z6
+	VORPS  Z0, Z6, Z6
+	VXORPS 128(AX), Z4, Z3
+	VMINPS Z7, Z3, Z0
+	VMINPS Z3, Z7, Z7
+	VORPS  Z0, Z7, Z7
+	VXORPS 192(AX), Z4, Z3
+	VMINPS Z8, Z3, Z0
+	VMINPS Z3, Z8, Z8
+	VORPS  Z0, Z8, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VXORPS   Z5, Z4, Z5
+	VXORPS   Z6, Z4, Z6
+	VXORPS   Z7, Z4, Z7
+	VXORPS   Z8, Z4, Z8
+	VCMPPS   $0x03, Z5, Z6, K2
+	VCMPPS   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -19609,6 +20168,7 @@ masked_loop:
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	VXORPS      Z5, Z4, Z5
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -19616,6 +20176,7 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VXORPS      Z3, Z4, Z3
 	VMINPS      Z5, Z3, Z0
 	VMINPS      Z3, Z5, Z5
 	VORPS       Z0, Z5, Z5
@@ -19624,9 +20185,11 @@ masked_src:
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPS    $0x03, Z5, Z5, K2
-	VMOVDQU32 Z4, K2, Z5
-	MOVQ      R12, BX
+	VXORPS       Z5, Z4, Z5
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -19648,6 +20211,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -19657,64 +20232,66 @@ block_store_stream:
 	VMOVNTPS Z8, 192(AX)
 	JMP      block_store_next
 
-// func max_float32_avx512<>()
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·max_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ constants<>+112(SB), Z5
+// func avg_float32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
+TEXT ·avg_float32_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
 	LEAQ         64(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
 
 block_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*4), AX
-	VXORPS (AX), Z5, Z6
-	VXORPS 64(AX), Z5, Z7
-	VXORPS 128(AX), Z5, Z8
-	VXORPS 192(AX), Z5, Z9
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    block_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
 
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
-	VXORPS (AX), Z5, Z3
-	VMINPS Z6, Z3, Z0
-	VMINPS Z3, Z6, Z6
-	VORPS  Z0, Z6, Z6
-	VXORPS 64(AX), Z5, Z3
-	VMINPS Z7, Z3, Z0
-	VMINPS Z3, Z7, Z7
-	VORPS  Z0, Z7, Z7
-	VXORPS 128(AX), Z5, Z3
-	VMINPS Z8, Z3, Z0
-	VMINPS Z3, Z8, Z8
-	VORPS  Z0, Z8, Z8
-	VXORPS 192(AX), Z5, Z3
-	VMINPS Z9, Z3, Z0
-	VMINPS Z3, Z9, Z9
-	VORPS  Z0, Z9, Z9
+	VADDPS (AX), Z6, Z6
+	VADDPS 64(AX), Z7, Z7
+	VADDPS 128(AX), Z8, Z8
+	VADDPS 192(AX), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VXORPS    Z6, Z5, Z6
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	VXORPS    Z7, Z5, Z7
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VXORPS    Z8, Z5, Z8
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VXORPS    Z9, Z5, Z9
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Z5, Z6, Z6
+	VMULPS Z5, Z7, Z7
+	VMULPS Z5, Z8, Z8
+	VMULPS Z5, Z9, Z9
+	JMP    divided2
+
+divide1:
+	VDIVPS Z4, Z6, Z6
+	VDIVPS Z4, Z7, Z7
+	VDIVPS Z4, Z8, Z8
+	VDIVPS Z4, Z9, Z9
+
+divided2:
+block_leave:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -19750,7 +20327,6 @@ masked_loop:
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z6
-	VXORPS      Z6, Z5, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -19758,19 +20334,28 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VXORPS      Z3, Z5, Z3
-	VMINPS      Z6, Z3, Z0
-	VMINPS      Z3, Z6, Z6
-	VORPS       Z0, Z6, Z6
+	VADDPS      Z3, Z6, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VXORPS    Z6, Z5, Z6
-	VCMPPS    $0x03, Z6, Z6, K2
-	VMOVDQU32 Z4, K2, Z6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide5
+	VMULPS Z5, Z6, Z6
+	JMP    divided6
+
+divide5:
+	VDIVPS Z4, Z6, Z6
+
+divided6:
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -19792,6 +20377,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -19801,180 +20398,21 @@ block_store_stream:
 	VMOVNTPS Z9, 192(AX)
 	JMP      block_store_next
 
-// func avg_float32_avx512<>()
-// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
-TEXT ·avg_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+40(SB), Z4
-	VPBROADCASTQ Reducer_divisor+0(R8), Z5
-	VCVTSD2SS    X5, X5, X5
-	VBROADCASTSS X5, Z5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Z6
-	VCVTSD2SS    X6, X6, X6
-	VBROADCASTSS X6, Z6
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
-
-block_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	LEAQ    (AX)(SI*4), AX
-	VMOVUPS (AX), Z7
-	VMOVUPS 64(AX), Z8
-	VMOVUPS 128(AX), Z9
-	VMOVUPS 192(AX), Z10
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     block_src_end
-
-block_src:
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*4), AX
-	VADDPS (AX), Z7, Z7
-	VADDPS 64(AX), Z8, Z8
-	VADDPS 128(AX), Z9, Z9
-	VADDPS 192(AX), Z10, Z10
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    block_src
-
-block_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPS Z6, Z7, Z7
-	VMULPS Z6, Z8, Z8
-	VMULPS Z6, Z9, Z9
-	VMULPS Z6, Z10, Z10
-	JMP    block_divided
-
-block_divide:
-	VDIVPS Z5, Z7, Z7
-	VDIVPS Z5, Z8, Z8
-	VDIVPS Z5, Z9, Z9
-	VDIVPS Z5, Z10, Z10
-
-block_divided:
-block_leave:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	VCMPPS    $0x03, Z8, Z8, K2
-	VMOVDQU32 Z4, K2, Z8
-	VCMPPS    $0x03, Z9, Z9, K2
-	VMOVDQU32 Z4, K2, Z9
-	VCMPPS    $0x03, Z10, Z10, K2
-	VMOVDQU32 Z4, K2, Z10
-	MOVQ      R12, BX
-
-block_store:
-	MOVQ (BX), AX
-	LEAQ (AX)(SI*4), AX
-	CMPQ BX, R13
-	JLT  block_store_stream
-
-block_store_cached:
-	VMOVUPS Z7, (AX)
-	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
-
-block_store_next:
-	ADDQ $0x18, BX
-	CMPQ BX, R14
-	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
-
-block_end:
-	CMPQ SI, DI
-	JGE  masked_end
-
-masked_loop:
-	MOVQ        DI, CX
-	SUBQ        SI, CX
-	MOVQ        $0x000000000000ffff, AX
-	BZHIQ       CX, AX, AX
-	KMOVQ       AX, K1
-	MOVQ        R10, BX
-	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z7
-	ADDQ        $0x18, BX
-	CMPQ        BX, R11
-	JEQ         masked_src_end
-
-masked_src:
-	MOVQ        (BX), AX
-	VMOVDQU32.Z (AX)(SI*4), K1, Z3
-	VADDPS      Z3, Z7, Z7
-	ADDQ        $0x18, BX
-	CMPQ        BX, R11
-	JNE         masked_src
-
-masked_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    masked_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    masked_divide
-	VMULPS Z6, Z7, Z7
-	JMP    masked_divided
-
-masked_divide:
-	VDIVPS Z5, Z7, Z7
-
-masked_divided:
-masked_leave:
-	VCMPPS    $0x03, Z7, Z7, K2
-	VMOVDQU32 Z4, K2, Z7
-	MOVQ      R12, BX
-
-masked_store:
-	MOVQ      (BX), AX
-	VMOVDQU32 Z7, K1, (AX)(SI*4)
-	ADDQ      $0x18, BX
-	CMPQ      BX, R14
-	JNE       masked_store
-	ADDQ      $0x10, SI
-	CMPQ      SI, DI
-	JLT       masked_loop
-
-masked_end:
-	VZEROUPPER
-	CMPQ R13, R12
-	JNE  fence
-	RET
-
-fence:
-	SFENCE
-	RET
-
-block_store_stream:
-	TESTB    $0x3f, AL
-	JNE      block_store_cached
-	VMOVNTPS Z7, (AX)
-	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
-	JMP      block_store_next
-
 // func sum_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Z4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19982,24 +20420,22 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VADDPD (AX), Z5, Z5
-	VADDPD 64(AX), Z6, Z6
-	VADDPD 128(AX), Z7, Z7
-	VADDPD 192(AX), Z8, Z8
+	VADDPD (AX), Z4, Z4
+	VADDPD 64(AX), Z5, Z5
+	VADDPD 128(AX), Z6, Z6
+	VADDPD 192(AX), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	VCMPPD    $0x03, Z6, Z6, K2
-	VMOVDQU64 Z4, K2, Z6
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	VCMPPD    $0x03, Z8, Z8, K2
-	VMOVDQU64 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPD   $0x03, Z4, Z5, K2
+	VCMPPD   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -20008,10 +20444,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -20034,7 +20470,7 @@ masked_loop:
 	KMOVQ       AX, K1
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
-	VMOVDQU64.Z (AX)(SI*8), K1, Z5
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -20042,19 +20478,20 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z3
-	VADDPD      Z3, Z5, Z5
+	VADDPD      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU64 Z5, K1, (AX)(SI*8)
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -20072,31 +20509,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func prod_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Z4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20104,24 +20552,22 @@ block_loop:
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VMULPD (AX), Z5, Z5
-	VMULPD 64(AX), Z6, Z6
-	VMULPD 128(AX), Z7, Z7
-	VMULPD 192(AX), Z8, Z8
+	VMULPD (AX), Z4, Z4
+	VMULPD 64(AX), Z5, Z5
+	VMULPD 128(AX), Z6, Z6
+	VMULPD 192(AX), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	VCMPPD    $0x03, Z6, Z6, K2
-	VMOVDQU64 Z4, K2, Z6
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	VCMPPD    $0x03, Z8, Z8, K2
-	VMOVDQU64 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPD   $0x03, Z4, Z5, K2
+	VCMPPD   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -20130,10 +20576,10 @@ block_store:
 	JLT  block_store_stream
 
 block_store_cached:
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -20156,7 +20602,7 @@ masked_loop:
 	KMOVQ       AX, K1
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
-	VMOVDQU64.Z (AX)(SI*8), K1, Z5
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -20164,19 +20610,20 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z3
-	VMULPD      Z3, Z5, Z5
+	VMULPD      Z3, Z4, Z4
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	MOVQ      R12, BX
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
-	VMOVDQU64 Z5, K1, (AX)(SI*8)
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
 	ADDQ      $0x18, BX
 	CMPQ      BX, R14
 	JNE       masked_store
@@ -20194,31 +20641,42 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
-	VMOVNTPS Z5, (AX)
-	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·min_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Z4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
 
 block_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Z5
-	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20227,35 +20685,184 @@ block_src:
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z1
+	VMINPD  Z4, Z1, Z0
+	VMINPD  Z1, Z4, Z4
+	VORPS   Z0, Z4, Z4
+	VMOVUPS 64(AX), Z1
 	VMINPD  Z5, Z1, Z0
 	VMINPD  Z1, Z5, Z5
 	VORPS   Z0, Z5, Z5
-	VMOVUPS 64(AX), Z1
+	VMOVUPS 128(AX), Z1
 	VMINPD  Z6, Z1, Z0
 	VMINPD  Z1, Z6, Z6
 	VORPS   Z0, Z6, Z6
-	VMOVUPS 128(AX), Z1
+	VMOVUPS 192(AX), Z1
 	VMINPD  Z7, Z1, Z0
 	VMINPD  Z1, Z7, Z7
 	VORPS   Z0, Z7, Z7
-	VMOVUPS 192(AX), Z1
-	VMINPD  Z8, Z1, Z0
-	VMINPD  Z1, Z8, Z8
-	VORPS   Z0, Z8, Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
 
 block_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	VCMPPD    $0x03, Z6, Z6, K2
-	VMOVDQU64 Z4, K2, Z6
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	VCMPPD    $0x03, Z8, Z8, K2
-	VMOVDQU64 Z4, K2, Z8
-	MOVQ      R12, BX
+	VCMPPD   $0x03, Z4, Z5, K2
+	VCMPPD   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000000000ff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VMINPD      Z4, Z3, Z0
+	VMINPD      Z3, Z4, Z4
+	VORPS       Z0, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x08, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z4, Z4, K2
+	VMOVDQU64    Z2, K2, Z4
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func max_float64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·max_float64_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+32(SB), Z4
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ   R10, BX
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Z4, Z5
+	VXORPS 64(AX), Z4, Z6
+	VXORPS 128(AX), Z4, Z7
+	VXORPS 192(AX), Z4, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JEQ    block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Z4, Z3
+	VMINPD Z5, Z3, Z0
+	VMINPD Z3, Z5, Z5
+	VORPS  Z0, Z5, Z5
+	VXORPS 64(AX), Z4, Z3
+	VMINPD Z6, Z3, Z0
+	VMINPD Z3, Z6, Z6
+	VORPS  Z0, Z6, Z6
+	VXORPS 128(AX), Z4, Z3
+	VMINPD Z7, Z3, Z0
+	VMINPD Z3, Z7, Z7
+	VORPS  Z0, Z7, Z7
+	VXORPS 192(AX), Z4, Z3
+	VMINPD Z8, Z3, Z0
+	VMINPD Z3, Z8, Z8
+	VORPS  Z0, Z8, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VXORPS   Z5, Z4, Z5
+	VXORPS   Z6, Z4, Z6
+	VXORPS   Z7, Z4, Z7
+	VXORPS   Z8, Z4, Z8
+	VCMPPD   $0x03, Z5, Z6, K2
+	VCMPPD   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -20291,6 +20898,7 @@ masked_loop:
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z5
+	VXORPS      Z5, Z4, Z5
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -20298,6 +20906,7 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VXORPS      Z3, Z4, Z3
 	VMINPD      Z5, Z3, Z0
 	VMINPD      Z3, Z5, Z5
 	VORPS       Z0, Z5, Z5
@@ -20306,9 +20915,11 @@ masked_src:
 	JNE         masked_src
 
 masked_src_end:
-	VCMPPD    $0x03, Z5, Z5, K2
-	VMOVDQU64 Z4, K2, Z5
-	MOVQ      R12, BX
+	VXORPS       Z5, Z4, Z5
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -20330,6 +20941,18 @@ fence:
 	SFENCE
 	RET
 
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	VCMPPD       $0x03, Z8, Z8, K2
+	VMOVDQU64    Z2, K2, Z8
+	JMP          back2
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -20339,64 +20962,65 @@ block_store_stream:
 	VMOVNTPS Z8, 192(AX)
 	JMP      block_store_next
 
-// func max_float64_avx512<>()
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·max_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Z4
-	VPBROADCASTQ constants<>+32(SB), Z5
+// func avg_float64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
+TEXT ·avg_float64_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
+	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VCVTPS2PD    Y5, Z5
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
 
 block_loop:
-	MOVQ   R10, BX
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*8), AX
-	VXORPS (AX), Z5, Z6
-	VXORPS 64(AX), Z5, Z7
-	VXORPS 128(AX), Z5, Z8
-	VXORPS 192(AX), Z5, Z9
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JEQ    block_src_end
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
 
 block_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*8), AX
-	VXORPS (AX), Z5, Z3
-	VMINPD Z6, Z3, Z0
-	VMINPD Z3, Z6, Z6
-	VORPS  Z0, Z6, Z6
-	VXORPS 64(AX), Z5, Z3
-	VMINPD Z7, Z3, Z0
-	VMINPD Z3, Z7, Z7
-	VORPS  Z0, Z7, Z7
-	VXORPS 128(AX), Z5, Z3
-	VMINPD Z8, Z3, Z0
-	VMINPD Z3, Z8, Z8
-	VORPS  Z0, Z8, Z8
-	VXORPS 192(AX), Z5, Z3
-	VMINPD Z9, Z3, Z0
-	VMINPD Z3, Z9, Z9
-	VORPS  Z0, Z9, Z9
+	VADDPD (AX), Z6, Z6
+	VADDPD 64(AX), Z7, Z7
+	VADDPD 128(AX), Z8, Z8
+	VADDPD 192(AX), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
 
 block_src_end:
-	VXORPS    Z6, Z5, Z6
-	VCMPPD    $0x03, Z6, Z6, K2
-	VMOVDQU64 Z4, K2, Z6
-	VXORPS    Z7, Z5, Z7
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	VXORPS    Z8, Z5, Z8
-	VCMPPD    $0x03, Z8, Z8, K2
-	VMOVDQU64 Z4, K2, Z8
-	VXORPS    Z9, Z5, Z9
-	VCMPPD    $0x03, Z9, Z9, K2
-	VMOVDQU64 Z4, K2, Z9
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPD Z5, Z6, Z6
+	VMULPD Z5, Z7, Z7
+	VMULPD Z5, Z8, Z8
+	VMULPD Z5, Z9, Z9
+	JMP    divided2
+
+divide1:
+	VDIVPD Z4, Z6, Z6
+	VDIVPD Z4, Z7, Z7
+	VDIVPD Z4, Z8, Z8
+	VDIVPD Z4, Z9, Z9
+
+divided2:
+block_leave:
+	VCMPPD   $0x03, Z6, Z7, K2
+	VCMPPD   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
 
 block_store:
 	MOVQ (BX), AX
@@ -20432,7 +21056,6 @@ masked_loop:
 	MOVQ        R10, BX
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z6
-	VXORPS      Z6, Z5, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JEQ         masked_src_end
@@ -20440,19 +21063,28 @@ masked_loop:
 masked_src:
 	MOVQ        (BX), AX
 	VMOVDQU64.Z (AX)(SI*8), K1, Z3
-	VXORPS      Z3, Z5, Z3
-	VMINPD      Z6, Z3, Z0
-	VMINPD      Z3, Z6, Z6
-	VORPS       Z0, Z6, Z6
+	VADDPD      Z3, Z6, Z6
 	ADDQ        $0x18, BX
 	CMPQ        BX, R11
 	JNE         masked_src
 
 masked_src_end:
-	VXORPS    Z6, Z5, Z6
-	VCMPPD    $0x03, Z6, Z6, K2
-	VMOVDQU64 Z4, K2, Z6
-	MOVQ      R12, BX
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	JEQ    divide5
+	VMULPD Z5, Z6, Z6
+	JMP    divided6
+
+divide5:
+	VDIVPD Z4, Z6, Z6
+
+divided6:
+masked_leave:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	MOVQ         R12, BX
 
 masked_store:
 	MOVQ      (BX), AX
@@ -20474,6 +21106,18 @@ fence:
 	SFENCE
 	RET
 
+nan3:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	VCMPPD       $0x03, Z8, Z8, K2
+	VMOVDQU64    Z2, K2, Z8
+	VCMPPD       $0x03, Z9, Z9, K2
+	VMOVDQU64    Z2, K2, Z9
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -20481,160 +21125,6 @@ block_store_stream:
 	VMOVNTPS Z7, 64(AX)
 	VMOVNTPS Z8, 128(AX)
 	VMOVNTPS Z9, 192(AX)
-	JMP      block_store_next
-
-// func avg_float64_avx512<>()
-// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
-TEXT ·avg_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ constants<>+120(SB), Z4
-	VPBROADCASTQ Reducer_divisor+0(R8), Z5
-	VPBROADCASTQ Reducer_reciprocal+0(R8), Z6
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
-
-block_loop:
-	MOVQ    R10, BX
-	MOVQ    (BX), AX
-	LEAQ    (AX)(SI*8), AX
-	VMOVUPS (AX), Z7
-	VMOVUPS 64(AX), Z8
-	VMOVUPS 128(AX), Z9
-	VMOVUPS 192(AX), Z10
-	ADDQ    $0x18, BX
-	CMPQ    BX, R11
-	JEQ     block_src_end
-
-block_src:
-	MOVQ   (BX), AX
-	LEAQ   (AX)(SI*8), AX
-	VADDPD (AX), Z7, Z7
-	VADDPD 64(AX), Z8, Z8
-	VADDPD 128(AX), Z9, Z9
-	VADDPD 192(AX), Z10, Z10
-	ADDQ   $0x18, BX
-	CMPQ   BX, R11
-	JNE    block_src
-
-block_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    block_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    block_divide
-	VMULPD Z6, Z7, Z7
-	VMULPD Z6, Z8, Z8
-	VMULPD Z6, Z9, Z9
-	VMULPD Z6, Z10, Z10
-	JMP    block_divided
-
-block_divide:
-	VDIVPD Z5, Z7, Z7
-	VDIVPD Z5, Z8, Z8
-	VDIVPD Z5, Z9, Z9
-	VDIVPD Z5, Z10, Z10
-
-block_divided:
-block_leave:
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	VCMPPD    $0x03, Z8, Z8, K2
-	VMOVDQU64 Z4, K2, Z8
-	VCMPPD    $0x03, Z9, Z9, K2
-	VMOVDQU64 Z4, K2, Z9
-	VCMPPD    $0x03, Z10, Z10, K2
-	VMOVDQU64 Z4, K2, Z10
-	MOVQ      R12, BX
-
-block_store:
-	MOVQ (BX), AX
-	LEAQ (AX)(SI*8), AX
-	CMPQ BX, R13
-	JLT  block_store_stream
-
-block_store_cached:
-	VMOVUPS Z7, (AX)
-	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
-
-block_store_next:
-	ADDQ $0x18, BX
-	CMPQ BX, R14
-	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
-
-block_end:
-	CMPQ SI, DI
-	JGE  masked_end
-
-masked_loop:
-	MOVQ        DI, CX
-	SUBQ        SI, CX
-	MOVQ        $0x00000000000000ff, AX
-	BZHIQ       CX, AX, AX
-	KMOVQ       AX, K1
-	MOVQ        R10, BX
-	MOVQ        (BX), AX
-	VMOVDQU64.Z (AX)(SI*8), K1, Z7
-	ADDQ        $0x18, BX
-	CMPQ        BX, R11
-	JEQ         masked_src_end
-
-masked_src:
-	MOVQ        (BX), AX
-	VMOVDQU64.Z (AX)(SI*8), K1, Z3
-	VADDPD      Z3, Z7, Z7
-	ADDQ        $0x18, BX
-	CMPQ        BX, R11
-	JNE         masked_src
-
-masked_src_end:
-	CMPB   Pass_Partial+0(R9), $0x00
-	JNE    masked_leave
-	CMPB   Reducer_powerOfTwo+0(R8), $0x00
-	JEQ    masked_divide
-	VMULPD Z6, Z7, Z7
-	JMP    masked_divided
-
-masked_divide:
-	VDIVPD Z5, Z7, Z7
-
-masked_divided:
-masked_leave:
-	VCMPPD    $0x03, Z7, Z7, K2
-	VMOVDQU64 Z4, K2, Z7
-	MOVQ      R12, BX
-
-masked_store:
-	MOVQ      (BX), AX
-	VMOVDQU64 Z7, K1, (AX)(SI*8)
-	ADDQ      $0x18, BX
-	CMPQ      BX, R14
-	JNE       masked_store
-	ADDQ      $0x08, SI
-	CMPQ      SI, DI
-	JLT       masked_loop
-
-masked_end:
-	VZEROUPPER
-	CMPQ R13, R12
-	JNE  fence
-	RET
-
-fence:
-	SFENCE
-	RET
-
-block_store_stream:
-	TESTB    $0x3f, AL
-	JNE      block_store_cached
-	VMOVNTPS Z7, (AX)
-	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
 	JMP      block_store_next
 
 DATA kernels<>+0(SB)/8, $·sum_uint8_avx2<>(SB)
@@ -20768,11 +21258,36 @@ DATA constants<>+40(SB)/8, $0x7fffffff7fffffff
 DATA constants<>+48(SB)/8, $0x03ff03ff03ff03ff
 DATA constants<>+56(SB)/8, $0x7fff7fff7fff7fff
 DATA constants<>+64(SB)/8, $0x7c007c007c007c00
-DATA constants<>+72(SB)/8, $0x7fff00007fff0000
-DATA constants<>+80(SB)/8, $0x0000000100000001
-DATA constants<>+88(SB)/8, $0x00007fff00007fff
-DATA constants<>+96(SB)/8, $0x007f007f007f007f
-DATA constants<>+104(SB)/8, $0x7f807f807f807f80
-DATA constants<>+112(SB)/8, $0x8000000080000000
-DATA constants<>+120(SB)/8, $0x7fffffffffffffff
-GLOBL constants<>(SB), RODATA|NOPTR, $128
+DATA constants<>+72(SB)/8, $0x0302808001008080
+DATA constants<>+80(SB)/8, $0x0706808005048080
+DATA constants<>+88(SB)/8, $0x0b0a808009088080
+DATA constants<>+96(SB)/8, $0x0f0e80800d0c8080
+DATA constants<>+104(SB)/8, $0x0000000100000001
+DATA constants<>+112(SB)/8, $0x00007fff00007fff
+DATA constants<>+120(SB)/8, $0x0f0e0b0a07060302
+DATA constants<>+128(SB)/8, $0x0f0e0b0a07060302
+DATA constants<>+136(SB)/8, $0x0f0e0b0a07060302
+DATA constants<>+144(SB)/8, $0x0f0e0b0a07060302
+DATA constants<>+152(SB)/8, $0x7fff00007fff0000
+DATA constants<>+160(SB)/8, $0x007f007f007f007f
+DATA constants<>+168(SB)/8, $0x7f807f807f807f80
+DATA constants<>+176(SB)/8, $0x8000000080000000
+DATA constants<>+184(SB)/8, $0x7fffffffffffffff
+DATA constants<>+192(SB)/8, $0x0001000100000000
+DATA constants<>+200(SB)/8, $0x0003000300020002
+DATA constants<>+208(SB)/8, $0x0005000500040004
+DATA constants<>+216(SB)/8, $0x0007000700060006
+DATA constants<>+224(SB)/8, $0x0009000900080008
+DATA constants<>+232(SB)/8, $0x000b000b000a000a
+DATA constants<>+240(SB)/8, $0x000d000d000c000c
+DATA constants<>+248(SB)/8, $0x000f000f000e000e
+DATA constants<>+256(SB)/8, $0x00000000aaaaaaaa
+DATA constants<>+264(SB)/8, $0x0007000500030001
+DATA constants<>+272(SB)/8, $0x000f000d000b0009
+DATA constants<>+280(SB)/8, $0x0017001500130011
+DATA constants<>+288(SB)/8, $0x001f001d001b0019
+DATA constants<>+296(SB)/8, $0x0027002500230021
+DATA constants<>+304(SB)/8, $0x002f002d002b0029
+DATA constants<>+312(SB)/8, $0x0037003500330031
+DATA constants<>+320(SB)/8, $0x003f003d003b0039
+GLOBL constants<>(SB), RODATA|NOPTR, $328

@@ -1,6 +1,9 @@
 package main
 
-import "github.com/mmcloughlin/avo/operand"
+import (
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
 
 func (m *machine) floatKernel(e element, op string) kernel {
 	if op == "min" || op == "max" {
@@ -23,11 +26,10 @@ func (m *machine) floatKernel(e element, op string) kernel {
 	switch e.name {
 	case "float16":
 		k.enter = func(src operand.Op, dst vector) { asm.VCVTPH2PS(src, dst) }
-		k.narrow = func(acc vector) {
+		k.narrow = k.leave.then(each(func(acc vector) { // the canonical NaN stays canonical
 			const nearestEven = operand.U8(0)
-			k.leave(acc) // the canonical NaN narrows to the canonical NaN
 			asm.VCVTPS2PH(nearestEven, acc, low(acc, m.bytes/2))
-		}
+		}))
 	case "bfloat16":
 		k.enter, k.narrow = m.widenBFloat16(op == "avg"), m.narrowBFloat16()
 	}
@@ -36,80 +38,136 @@ func (m *machine) floatKernel(e element, op string) kernel {
 
 func floatMultiply(size int) instruction { return bySize{4: asm.VMULPS, 8: asm.VMULPD}[size] }
 
-// replaceNaN returns an operation that sets every NaN to the given bits.
-func (m *machine) replaceNaN(size int, bits uint64) func(vector) {
+// replaceNaN sets every NaN to the given bits. NaNs are rare, so a block only
+// looks for one, with a comparison for every two vectors.
+func (m *machine) replaceNaN(size int, bits uint64) step {
 	const unordered = operand.U8(3)
-	nan, compare := m.constant(size, bits), bySize{4: asm.VCMPPS, 8: asm.VCMPPD}[size]
-	return func(x vector) {
-		m.replaceWhere(size, x, nan, func(isNaN operand.Op) { compare(unordered, x, x, isNaN) })
+	nan, compare := m.temps[2], bySize{4: asm.VCMPPS, 8: asm.VCMPPD}[size]
+	replace := func(accs []vector) {
+		asm.VPBROADCASTQ(repeated(size, bits), nan)
+		for _, x := range accs {
+			m.replaceWhere(size, x, nan, func(isNaN operand.Op) { compare(unordered, x, x, isNaN) })
+		}
+	}
+	return func(accs []vector) {
+		if len(accs) == 1 {
+			replace(accs)
+			return
+		}
+		var found, more operand.Op = m.temps[0], m.temps[1]
+		if m.avx512() {
+			found, more = reg.K2, reg.K3
+		}
+		compare(unordered, accs[0], accs[1], found)
+		for i := 2; i < len(accs); i += 2 {
+			compare(unordered, accs[i], accs[i+1], more)
+			switch {
+			case !m.avx512():
+				asm.VORPS(more, found, found)
+			case i+2 < len(accs):
+				asm.KORW(more, found, found)
+			}
+		}
+		if m.avx512() {
+			asm.KORTESTW(more, found)
+		} else {
+			asm.VTESTPS(found, found)
+		}
+		m.detour("nan", asm.JNE, func() { replace(accs) })
 	}
 }
 
-// floatDivide divides by the Reducer's divisor, or multiplies where that is the same.
-func (m *machine) floatDivide(size int) func(string, []vector) {
-	divisor, reciprocal := m.floatField("divisor", size), m.floatField("reciprocal", size)
-	return func(prefix string, accs []vector) {
-		divide, done := prefix+"_divide", prefix+"_divided"
-		asm.CMPB(reducerField("powerOfTwo"), operand.U8(0))
-		asm.JEQ(operand.LabelRef(divide))
+func floatAvgField(name string) operand.Mem { return reducerField("floatAvg+floatAvg_" + name) }
+
+// floatDivide divides by the Reducer's divisor, or multiplies if it has a reciprocal.
+func (m *machine) floatDivide(size int) step {
+	divisor, reciprocal := m.broadcast(floatAvgField("divisor")), m.allocate()
+	asm.VBROADCASTSS(floatAvgField("reciprocal"), reciprocal)
+	if x := low(divisor, 16); size == 4 {
+		asm.VCVTSD2SS(x, x, x)
+		asm.VBROADCASTSS(x, divisor)
+	} else {
+		asm.VCVTPS2PD(low(reciprocal, m.bytes/2), reciprocal)
+	}
+	return func(accs []vector) {
+		divide, done := m.newLabel("divide"), m.newLabel("divided")
+		asm.CMPL(floatAvgField("reciprocal"), operand.U8(0))
+		asm.JEQ(divide)
 		for _, acc := range accs {
 			floatMultiply(size)(reciprocal, acc, acc)
 		}
-		asm.JMP(operand.LabelRef(done))
-		asm.Label(divide)
+		asm.JMP(done)
+		asm.Label(string(divide))
 		for _, acc := range accs {
 			bySize{4: asm.VDIVPS, 8: asm.VDIVPD}[size](divisor, acc, acc)
 		}
-		asm.Label(done)
+		asm.Label(string(done))
 	}
-}
-
-// floatField broadcasts a float64 field of the Reducer as floats of the given size.
-func (m *machine) floatField(name string, size int) vector {
-	v := m.broadcast(reducerField(name))
-	if size == 4 {
-		x := low(v, 16)
-		asm.VCVTSD2SS(x, x, x)
-		asm.VBROADCASTSS(x, v)
-	}
-	return v
 }
 
 func (m *machine) widenBFloat16(scaled bool) func(operand.Op, vector) {
-	var scale vector
-	if scaled {
-		scale = m.allocate()
-		asm.VBROADCASTSS(reducerField("scale"), scale)
+	spread := m.spreadWords()
+	if !scaled {
+		return spread
 	}
+	scale := m.allocate()
+	asm.VBROADCASTSS(floatAvgField("scale"), scale)
 	return func(src operand.Op, dst vector) {
-		asm.VPMOVZXWD(src, dst)
-		asm.VPSLLD(operand.U8(16), dst, dst)
-		if scaled {
-			asm.VMULPS(scale, dst, dst)
-		}
+		spread(src, dst)
+		asm.VMULPS(scale, dst, dst)
 	}
 }
 
+// spreadWords moves 16-bit words to the upper halves of zeroed 32-bit lanes, in one shuffle.
+func (m *machine) spreadWords() func(operand.Op, vector) {
+	if m.avx512() {
+		order := m.table(func(i int) int { return i / 2 })
+		asm.KMOVD(intern(0xaaaaaaaa), reg.K4)
+		return func(src operand.Op, dst vector) {
+			inRegister(src, low(dst, 32))
+			asm.VPERMW_Z(dst, order, reg.K4, dst)
+		}
+	}
+	order := m.table(func(i int) int {
+		if i%2 == 0 {
+			return 0x8080 // zero
+		}
+		return wordShuffle(i / 2)
+	})
+	return func(src operand.Op, dst vector) {
+		if operand.IsMem(src) {
+			asm.VBROADCASTI128(src, dst)
+		}
+		asm.VPSHUFB(order, dst, dst)
+	}
+}
+
+// wordShuffle returns the two indices with which VPSHUFB picks a 16-bit word.
+func wordShuffle(word int) int { return 2*word | (2*word+1)<<8 }
+
 // narrowBFloat16 rounds with integers: VCVTNEPS2BF16 would flush denormals.
-func (m *machine) narrowBFloat16() func(vector) {
+func (m *machine) narrowBFloat16() step {
 	canonical := m.replaceNaN(4, 0x7fff0000) // rounding does not carry out of this one
 	one, belowHalf := m.constant(4, 1), m.constant(4, 0x7fff)
-	return func(acc vector) {
+	upperWords := m.table(func(i int) int {
+		if m.avx512() {
+			return 2*i + 1
+		}
+		return wordShuffle(i%4*2 + 1)
+	})
+	return canonical.then(each(func(acc vector) {
 		odd := m.temps[0]
-		canonical(acc)
 		asm.VPSRLD(operand.U8(16), acc, odd)
 		asm.VANDPS(one, odd, odd)
 		asm.VPADDD(belowHalf, acc, acc)
 		asm.VPADDD(odd, acc, acc)
-		asm.VPSRLD(operand.U8(16), acc, acc)
 		if m.avx512() {
-			asm.VPMOVDW(acc, low(acc, 32))
+			asm.VPERMW(acc, upperWords, acc)
 			return
 		}
-		lower, upper := low(acc, 16), low(m.temps[0], 16)
-		asm.VEXTRACTI128(operand.U8(1), acc, upper)
-		asm.VPACKUSDW(upper, lower, lower)
-	}
+		asm.VPSHUFB(upperWords, acc, acc)
+		asm.VPERMQ(operand.U8(0b10_00), acc, acc)
+	}))
 }
 
 // floatExtreme is min or max of float32 or float64. The hardware's minimum
@@ -127,11 +185,7 @@ func (m *machine) floatExtreme(size int, op string) kernel {
 	}
 	if op == "max" {
 		m.flipSigns(&k)
-		flipBack := k.leave
-		k.leave = func(acc vector) {
-			flipBack(acc)
-			canonical(acc)
-		}
+		k.leave = k.leave.then(canonical)
 	}
 	return k
 }
@@ -160,12 +214,12 @@ func (m *machine) halfExtreme(e element, op string) kernel {
 			wrap(offset, dst, dst)
 		},
 		combine: binary(extreme(op, 2, true)),
-		leave: func(acc vector) {
+		leave: each(func(acc vector) {
 			magnitude := m.temps[1]
 			unwrap(offset, acc, acc)
 			invertNegative(acc, acc)
 			asm.VANDPS(nan, acc, magnitude)
 			m.replaceWhere(2, acc, nan, func(isNaN operand.Op) { asm.VPCMPGTW(infinity, magnitude, isNaN) })
-		},
+		}),
 	}
 }

@@ -11,9 +11,9 @@ func (m *machine) integerKernel(e element, op string) kernel {
 		k.combine = m.multiply(e.size)
 	case op == "avg":
 		k.accSize, k.combine = 8, binary(asm.VPADDQ)
-		k.average = m.divide(e.signed || e.size < 8)
+		k.average = each(m.divide(e.signed || e.size < 8))
 		if e.size < 8 {
-			k.enter, k.narrow = extend(e), m.truncate(e.size)
+			k.enter, k.narrow = extend(e), each(m.truncate(e.size))
 		}
 	case e.size == 8 && !m.avx512():
 		k.combine = m.extreme64(op)
@@ -56,7 +56,7 @@ func (m *machine) extreme64(op string) func(operand.Op, vector) {
 func (m *machine) flipSigns(k *kernel) {
 	sign := m.constant(k.size, signBit(k.size))
 	k.enter = func(src operand.Op, dst vector) { asm.VXORPS(src, sign, dst) }
-	k.leave = func(acc vector) { asm.VXORPS(acc, sign, acc) }
+	k.leave = each(func(acc vector) { asm.VXORPS(acc, sign, acc) })
 }
 
 func (m *machine) multiply(size int) func(operand.Op, vector) {
@@ -118,34 +118,38 @@ func (m *machine) truncate(size int) func(vector) {
 }
 
 // divide is package kernels' divider, in every 64-bit lane.
-func (m *machine) divide(signed bool) func(string, []vector) {
-	magic := reducerField("byRanks+divider_magic")
-	magicLow, magicHigh := m.broadcast(magic), m.allocate()
+func (m *machine) divide(signed bool) func(vector) {
+	magicLow, magicHigh := m.broadcast(reducerField("magic")), m.allocate()
 	asm.VPSRLQ(operand.U8(32), magicLow, magicHigh)
-	preShift := m.broadcast(reducerField("byRanks+divider_preShift"))
-	postShift := m.broadcast(reducerField("byRanks+divider_postShift"))
+	preShift, postShift := m.shiftCount("preShift"), m.shiftCount("postShift")
 	lowHalf := m.constant(8, 1<<32-1)
 	sign := m.temps[3]
 	applySign := func(n vector) {
 		asm.VXORPS(sign, n, n)
 		asm.VPSUBQ(sign, n, n)
 	}
-	return func(_ string, accs []vector) {
-		for _, n := range accs {
-			if signed {
-				m.spreadSign(n, sign)
-				applySign(n)
-			}
-			high := m.multiplyHigh(n, magicLow, magicHigh, lowHalf)
-			asm.VPSUBQ(high, n, n)
-			asm.VPSRLVQ(preShift, n, n)
-			asm.VPADDQ(high, n, n)
-			asm.VPSRLVQ(postShift, n, n)
-			if signed {
-				applySign(n)
-			}
+	return func(n vector) {
+		if signed {
+			m.spreadSign(n, sign)
+			applySign(n)
+		}
+		high := m.multiplyHigh(n, magicLow, magicHigh, lowHalf)
+		asm.VPSUBQ(high, n, n)
+		asm.VPSRLVQ(preShift, n, n)
+		asm.VPADDQ(high, n, n)
+		asm.VPSRLVQ(postShift, n, n)
+		if signed {
+			applySign(n)
 		}
 	}
+}
+
+// shiftCount returns a new register with one of the Reducer's shifts in every 64-bit lane.
+func (m *machine) shiftCount(name string) vector {
+	v := m.allocate()
+	asm.VPBROADCASTB(reducerField("shifts+shifts_"+name), v)
+	asm.VPSRLQ(operand.U8(56), v, v)
+	return v
 }
 
 // spreadSign fills each 64-bit lane of dst with the sign of n's.

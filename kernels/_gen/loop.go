@@ -33,15 +33,16 @@ type kernel struct {
 	size, accSize int // bytes in an element and in its accumulator
 	unroll        int // vectors in a block; 0 means 4
 
-	// enter turns a source that is not wide into accumulators; nil if it is that already.
+	// enter turns a source that is not wide into accumulators; nil if it is that
+	// already. src is memory or the low part of dst.
 	enter   func(src operand.Op, dst vector)
 	combine func(x operand.Op, acc vector)
 	// average, if not nil, starts finishing a result.
-	average func(labelPrefix string, accs []vector)
+	average step
 	// narrow packs finished elements into the low bytes; nil if size is accSize.
-	narrow func(acc vector)
+	narrow step
 	// leave, if not nil, readies for memory the accumulators that were not narrowed.
-	leave func(acc vector)
+	leave step
 }
 
 // binary makes a combine of one instruction.
@@ -65,8 +66,7 @@ type loop struct {
 	kernel
 	shape  shape
 	accs   []vector
-	loaded vector   // a source on its way to combine
-	cold   []func() // emit what lies after the function's return
+	loaded vector // a source on its way to combine
 }
 
 // emitKernel writes a function that works through blocks, then through the rest.
@@ -119,11 +119,11 @@ func (l *loop) ref(name string) operand.LabelRef {
 
 func (l *loop) label(name string) { asm.Label(string(l.ref(name))) }
 
-// emitFixed takes step elements a round, while that many are left.
-func (l *loop) emitFixed(s shape, step int) {
+// emitFixed takes stride elements a round, while that many are left.
+func (l *loop) emitFixed(s shape, stride int) {
 	l.shape = s
 	compareNext := func() {
-		asm.LEAQ(operand.Mem{Base: index, Disp: step}, scratch)
+		asm.LEAQ(operand.Mem{Base: index, Disp: stride}, scratch)
 		asm.CMPQ(scratch, limit)
 	}
 	compareNext()
@@ -164,26 +164,20 @@ func (l *loop) emitRound() {
 		asm.JNE(l.ref("leave"))
 	}
 	if l.average != nil {
-		l.average(string(l.shape), l.accs)
+		l.average(l.accs)
 	}
 	if l.widens() {
-		l.each(l.narrow)
+		l.narrow(l.accs)
 		l.emitStores("narrow", l.size)
 		asm.JMP(l.ref("stored"))
 	}
 	l.label("leave")
 	if l.leave != nil {
-		l.each(l.leave)
+		l.leave(l.accs)
 	}
 	l.emitStores("store", l.accSize)
 	if l.widens() {
 		l.label("stored")
-	}
-}
-
-func (l *loop) each(emit func(vector)) {
-	for _, acc := range l.accs {
-		emit(acc)
 	}
 }
 

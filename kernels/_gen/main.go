@@ -94,7 +94,7 @@ func emitEntry() {
 	pointPast(dsts, dstsEnd)
 	asm.MOVQ(passField("Srcs").Offset(lenOffset), scratch)
 	pointPast(srcs, srcsEnd)
-	asm.MOVBQZX(reducerField("kernel"), scratch)
+	asm.MOVBQZX(reducerField("kind+kind_kernel"), scratch)
 	asm.LEAQ(static("kernels"), buffer)
 	asm.MOVQ(operand.Mem{Base: buffer, Index: scratch, Scale: 8, Disp: -8}, buffer)
 	jumpTo(buffer)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/mmcloughlin/avo/attr"
@@ -14,6 +15,8 @@ type (
 	// bySize picks an instruction by the bytes in a lane.
 	bySize = map[int]instruction
 	vector = reg.Physical
+	// A step emits an operation on all of a round's accumulators.
+	step func(accs []vector)
 )
 
 var vectors = [...]vector{
@@ -33,7 +36,7 @@ func low(v vector, bytes int) vector {
 	return reg.LookupID(v.ID(), spec)
 }
 
-// constants are the 64-bit patterns that kernels broadcast.
+// constants are the read-only words that kernels load.
 var constants []uint64
 
 func emitConstants() {
@@ -44,11 +47,13 @@ func emitConstants() {
 	}
 }
 
-// A machine hands out one kernel's vector registers, and hides where the tiers differ.
+// A machine hands out one kernel's vector registers and labels, and hides where the tiers differ.
 type machine struct {
 	tier
-	used  int
-	temps [4]vector // free between any two of a kernel's operations
+	used   int
+	temps  [4]vector // free between any two of a kernel's operations
+	labels int
+	cold   []func() // emit what lies after the function's return
 }
 
 func newMachine(t tier) *machine {
@@ -75,13 +80,72 @@ func (m *machine) broadcast(src operand.Mem) vector {
 
 // constant returns a new register with value in every lane of the given size.
 func (m *machine) constant(size int, value uint64) vector {
+	return m.broadcast(repeated(size, value))
+}
+
+// repeated returns a constant word with value in every lane of the given size.
+func repeated(size int, value uint64) operand.Mem {
 	for ; size < 8; size *= 2 {
 		value |= value << (8 * size)
 	}
-	if !slices.Contains(constants, value) {
-		constants = append(constants, value)
+	return intern(value)
+}
+
+// table returns a new register of 16-bit lanes, each set to lane of its position.
+func (m *machine) table(lane func(int) int) vector {
+	words := make([]uint64, m.bytes/8)
+	for i := range m.bytes / 2 {
+		words[i/4] |= uint64(lane(i)) << (i % 4 * 16)
 	}
-	return m.broadcast(static("constants").Offset(8 * slices.Index(constants, value)))
+	v := m.allocate()
+	asm.VMOVUPS(intern(words...), v)
+	return v
+}
+
+// intern returns where words lie among the constants, adding them if need be.
+func intern(words ...uint64) operand.Mem {
+	for i := range len(constants) - len(words) + 1 {
+		if slices.Equal(constants[i:i+len(words)], words) {
+			return static("constants").Offset(8 * i)
+		}
+	}
+	constants = append(constants, words...)
+	return intern(words...)
+}
+
+// newLabel returns a label that the kernel does not have yet.
+func (m *machine) newLabel(name string) operand.LabelRef {
+	m.labels++
+	return operand.LabelRef(fmt.Sprint(name, m.labels))
+}
+
+// detour takes the branch to code that lies out of the way, and then comes back.
+func (m *machine) detour(name string, branch func(operand.Op), emit func()) {
+	there, back := m.newLabel(name), m.newLabel("back")
+	branch(there)
+	asm.Label(string(back))
+	m.cold = append(m.cold, func() {
+		asm.Label(string(there))
+		emit()
+		asm.JMP(back)
+	})
+}
+
+// each makes a step of an operation on one vector.
+func each(emit func(vector)) step {
+	return func(accs []vector) {
+		for _, acc := range accs {
+			emit(acc)
+		}
+	}
+}
+
+// then makes a step of two.
+func (first step) then(second step) step {
+	return func(accs []vector) {
+		first(accs)
+		second(accs)
+	}
 }
 
 // replaceWhere sets the lanes of x for which compare holds to those of value.
