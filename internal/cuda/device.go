@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +30,8 @@ type Device struct {
 var (
 	devicesMu sync.Mutex
 	devices   = map[int]*Device{}
+	// anyContext serves calls that name no device. It is zero until the first Open.
+	anyContext atomic.Uintptr
 )
 
 // Open returns the device with the given ordinal, the same one each time. Its
@@ -51,6 +54,7 @@ func Open(ordinal int) (*Device, error) {
 		return nil, fmt.Errorf("cuda: device %d: %w", ordinal, err)
 	}
 	devices[ordinal] = d
+	anyContext.CompareAndSwap(0, d.context)
 	return d, nil
 }
 

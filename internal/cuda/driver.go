@@ -27,8 +27,12 @@ var (
 )
 
 // UseDriver makes the package load the library at path in place of
-// libcuda.so.1. It is for tests, and must precede every other call.
-func UseDriver(path string) { libraryPath = path }
+// libcuda.so.1. It is for tests, and must precede every other call, except
+// for a Count that failed.
+func UseDriver(path string) {
+	libraryPath = path
+	loadOnce = sync.OnceValues(load)
+}
 
 // Count returns the number of devices, which is positive unless there is an
 // error. The first call loads and initialises the driver.

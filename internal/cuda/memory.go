@@ -33,7 +33,9 @@ func PointerInfo(p Ptr) (Info, error) {
 	// Each attribute gets a zeroed word, of which it fills the low 1, 4 or 8 bytes.
 	var memoryType, ordinal, managed, base, size, id, mapped uint64
 	values := [len(pointerAttributes)]*uint64{&memoryType, &ordinal, &managed, &base, &size, &id, &mapped}
-	if err := call(cuPointerGetAttributes, val(len(values)), ref(&pointerAttributes[0]), ref(&values[0]), val(p)); err != nil {
+	// The driver does not promise to answer a thread that has no context.
+	result := cuPointerGetAttributes.run(anyContext.Load(), val(len(values)), ref(&pointerAttributes[0]), ref(&values[0]), val(p))
+	if err := cuPointerGetAttributes.check(result); err != nil {
 		return Info{}, fmt.Errorf("cuda: address %#x: %w", uintptr(p), err)
 	}
 	if memoryType == 0 {

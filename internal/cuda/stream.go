@@ -1,7 +1,5 @@
 package cuda
 
-import "slices"
-
 // A Stream is a CUstream or cudaStream_t. Zero is the legacy default stream.
 type Stream uintptr
 
@@ -66,8 +64,9 @@ func Write32(p Ptr, v uint32) StreamOp {
 
 // Batch queues ops on s in order. After an error some of them may be queued.
 func (d *Device) Batch(s Stream, ops []StreamOp) error {
-	for part := range slices.Chunk(ops, maxBatch) {
-		if err := d.call(cuStreamBatchMemOp, val(s), val(len(part)), ref(&part[0]), val(0)); err != nil {
+	for first := 0; first < len(ops); first += maxBatch {
+		count := min(len(ops)-first, maxBatch)
+		if err := d.call(cuStreamBatchMemOp, val(s), val(count), ref(&ops[first]), val(0)); err != nil {
 			return err
 		}
 	}

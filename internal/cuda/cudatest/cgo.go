@@ -1,0 +1,5 @@
+//go:build cgo
+
+package cudatest
+
+const haveCgo = true

@@ -1,0 +1,307 @@
+// Allocation, pinning, virtual memory, pointer attributes and copies.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "driver.h"
+
+namespace {
+
+constexpr size_t kDeviceBytes = size_t{16} << 30;
+constexpr size_t kGranule = 2 << 20;
+constexpr size_t kAlignment = 256;
+constexpr int kPinned = 1, kPosixFD = 1, kOnDevice = 1, kReadWrite = 3;
+
+enum class Kind { kAllocated, kRegistered, kReserved, kMapped };
+
+struct Range {
+  Kind kind;
+  size_t size;
+  int ordinal;
+  uint64_t id;
+};
+
+// Memory from cuMemCreate.
+struct Physical {
+  int fd;
+  size_t size;
+  int ordinal;
+  size_t charged_bytes;  // zero if imported
+};
+
+struct Location {
+  int type, id;
+};
+
+struct AllocationProp {
+  int type, handle_types;
+  Location location;
+};
+
+struct AccessDesc {
+  Location location;
+  int flags;
+};
+
+// Never destroyed: streams may still be running when the process exits.
+auto& ranges = *new std::map<uintptr_t, Range>;  // by first address
+auto& physicals = *new std::map<Handle, Physical>;
+
+void* at(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
+
+// The last range that overlaps the given bytes, or null.
+const std::pair<const uintptr_t, Range>* overlapping(uintptr_t address, size_t size) {
+  auto next = ranges.lower_bound(address + size);
+  if (next == ranges.begin()) return nullptr;
+  --next;
+  return address < next->first + next->second.size ? &*next : nullptr;
+}
+
+Range* range_at(uintptr_t address, Kind kind) {
+  Range* range = lookup(ranges, address);
+  return range && range->kind == kind ? range : nullptr;
+}
+
+// Maps inaccessible pages, at the given address unless that is zero. Returns zero on failure.
+uintptr_t reserve(uintptr_t address, size_t size) {
+  void* p = mmap(at(address), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1, 0);
+  return p == MAP_FAILED ? 0 : reinterpret_cast<uintptr_t>(p);
+}
+
+// New device memory is not zero. Only its ends are soiled, to keep large allocations cheap.
+void soil(void* memory, size_t size) {
+  size_t part = std::min(size, size_t{1} << 20);
+  memset(memory, kJunk, part);
+  memset(static_cast<char*>(memory) + size - part, kJunk, part);
+}
+
+int new_memfd(size_t size) {
+  int fd = memfd_create("emulated-gpu", MFD_CLOEXEC);
+  if (fd >= 0 && ftruncate(fd, size) != 0) {
+    close(fd);
+    return -1;
+  }
+  return fd;
+}
+
+Result enqueue_copy(void* dst, const void* src, size_t size, Handle stream) {
+  return enqueue(stream, [=] { memmove(dst, src, size); });
+}
+
+}  // namespace
+
+bool is_cuda_memory(uintptr_t address, size_t size) {
+  auto* found = overlapping(address, 1);
+  return found && found->second.kind != Kind::kReserved && size <= found->first + found->second.size - address;
+}
+
+// An allocation ends just before an inaccessible page, so that an overrun faults.
+API cuMemAlloc_v2(uintptr_t* address, size_t size) {
+  ENTER_UNSAFE();
+  if (size == 0) return INVALID_VALUE;
+  if (size > kDeviceBytes - current->used_bytes) return OUT_OF_MEMORY;
+  size_t page = getpagesize(), span = round_up(size, page);
+  uintptr_t start = reserve(0, span + page);
+  if (!start || mprotect(at(start), span, PROT_READ | PROT_WRITE) != 0) return OUT_OF_MEMORY;
+  *address = start + span - round_up(size, kAlignment);
+  soil(at(*address), size);
+  ranges[*address] = {Kind::kAllocated, size, current->ordinal, new_handle()};
+  current->used_bytes += size;
+  return SUCCESS;
+}
+
+API cuMemFree_v2(uintptr_t address) {
+  ENTER_UNSAFE();
+  if (address == 0) return SUCCESS;
+  synchronize_device(lock);
+  Range* range = range_at(address, Kind::kAllocated);
+  if (!range) return INVALID_VALUE;
+  size_t page = getpagesize();
+  munmap(at(address / page * page), round_up(range->size, page) + page);
+  device_at(range->ordinal)->used_bytes -= range->size;
+  ranges.erase(address);
+  return SUCCESS;
+}
+
+API cuMemGetInfo_v2(size_t* free, size_t* total) {
+  ENTER();
+  *free = kDeviceBytes - current->used_bytes;
+  *total = kDeviceBytes;
+  return SUCCESS;
+}
+
+API cuMemHostRegister_v2(uintptr_t address, size_t size, unsigned) {
+  ENTER_UNSAFE();
+  if (!address || !size) return INVALID_VALUE;
+  if (overlapping(address, size)) return HOST_MEMORY_ALREADY_REGISTERED;
+  ranges[address] = {Kind::kRegistered, size, current->ordinal, new_handle()};
+  return SUCCESS;
+}
+
+API cuMemHostGetDevicePointer_v2(uintptr_t* device_address, uintptr_t address, unsigned flags) {
+  ENTER();
+  *device_address = address;
+  return !flags && is_cuda_memory(address, 1) ? SUCCESS : INVALID_VALUE;
+}
+
+API cuMemHostUnregister(uintptr_t address) {
+  ENTER_UNSAFE();
+  synchronize_device(lock);
+  if (!range_at(address, Kind::kRegistered)) return HOST_MEMORY_NOT_REGISTERED;
+  ranges.erase(address);
+  return SUCCESS;
+}
+
+API cuMemGetAllocationGranularity(size_t* granule, const AllocationProp*, int) {
+  *granule = kGranule;
+  return SUCCESS;
+}
+
+API cuMemCreate(Handle* handle, size_t size, const AllocationProp* prop, uint64_t flags) {
+  ENTER_UNSAFE();
+  Device* device = device_at(prop->location.id);
+  if (!device || !size || size % kGranule || flags) return INVALID_VALUE;
+  if (prop->type != kPinned || prop->handle_types != kPosixFD || prop->location.type != kOnDevice) return INVALID_VALUE;
+  if (size > kDeviceBytes - device->used_bytes) return OUT_OF_MEMORY;
+  int fd = new_memfd(size);
+  if (fd < 0) return OPERATING_SYSTEM;
+  void* view = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (view == MAP_FAILED) {
+    close(fd);
+    return OUT_OF_MEMORY;
+  }
+  soil(view, size);
+  munmap(view, size);
+  device->used_bytes += size;
+  physicals[*handle = new_handle()] = {fd, size, device->ordinal, size};
+  return SUCCESS;
+}
+
+API cuMemRelease(Handle handle) {
+  ENTER_UNSAFE();
+  Physical* physical = lookup(physicals, handle);
+  if (!physical) return INVALID_VALUE;
+  close(physical->fd);
+  device_at(physical->ordinal)->used_bytes -= physical->charged_bytes;
+  physicals.erase(handle);
+  return SUCCESS;
+}
+
+API cuMemExportToShareableHandle(int* fd, Handle handle, int type, uint64_t flags) {
+  ENTER();
+  Physical* physical = lookup(physicals, handle);
+  if (!physical || type != kPosixFD || flags) return INVALID_VALUE;
+  *fd = dup(physical->fd);
+  return *fd >= 0 ? SUCCESS : OPERATING_SYSTEM;
+}
+
+API cuMemImportFromShareableHandle(Handle* handle, intptr_t fd, int type) {
+  ENTER_UNSAFE();
+  if (p2p_is("deny")) return NOT_PERMITTED;
+  struct stat status;
+  if (type != kPosixFD || fstat(fd, &status) != 0 || status.st_size == 0 || status.st_size % kGranule) return INVALID_VALUE;
+  size_t size = status.st_size;
+  int own = p2p_is("zeros") ? new_memfd(size) : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  if (own < 0) return OPERATING_SYSTEM;
+  physicals[*handle = new_handle()] = {own, size, current->ordinal, 0};
+  return SUCCESS;
+}
+
+API cuMemAddressReserve(uintptr_t* address, size_t size, size_t, uintptr_t, uint64_t flags) {
+  ENTER_UNSAFE();
+  if (!size || size % kGranule || flags) return INVALID_VALUE;
+  *address = reserve(0, size + getpagesize());
+  if (!*address) return OUT_OF_MEMORY;
+  ranges[*address] = {Kind::kReserved, size, current->ordinal, 0};
+  return SUCCESS;
+}
+
+API cuMemAddressFree(uintptr_t address, size_t size) {
+  ENTER_UNSAFE();
+  Range* range = range_at(address, Kind::kReserved);
+  if (!range || range->size != size) return INVALID_VALUE;
+  munmap(at(address), size + getpagesize());
+  ranges.erase(address);
+  return SUCCESS;
+}
+
+// The mapping is inaccessible until cuMemSetAccess.
+API cuMemMap(uintptr_t address, size_t size, size_t offset, Handle handle, uint64_t flags) {
+  ENTER_UNSAFE();
+  Range* range = range_at(address, Kind::kReserved);
+  Physical* physical = lookup(physicals, handle);
+  if (!range || !physical || range->size != size || flags) return INVALID_VALUE;
+  if (offset || physical->size != size) return NOT_SUPPORTED;
+  if (mmap(at(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, physical->fd, 0) == MAP_FAILED) return OUT_OF_MEMORY;
+  *range = {Kind::kMapped, size, physical->ordinal, new_handle()};
+  return SUCCESS;
+}
+
+API cuMemSetAccess(uintptr_t address, size_t size, const AccessDesc* access, size_t count) {
+  ENTER_UNSAFE();
+  Range* range = range_at(address, Kind::kMapped);
+  if (!range || range->size != size || count != 1) return INVALID_VALUE;
+  if (access->location.type != kOnDevice || access->flags != kReadWrite) return INVALID_VALUE;
+  if (!device_at(access->location.id) || (access->location.id != range->ordinal && p2p_is("deny"))) return INVALID_DEVICE;
+  return mprotect(at(address), size, PROT_READ | PROT_WRITE) == 0 ? SUCCESS : OUT_OF_MEMORY;
+}
+
+// It waits for no work: a kernel that still uses the range faults.
+API cuMemUnmap(uintptr_t address, size_t size) {
+  ENTER_UNSAFE();
+  Range* range = range_at(address, Kind::kMapped);
+  if (!range || range->size != size) return INVALID_VALUE;
+  range->kind = Kind::kReserved;
+  return reserve(address, size) ? SUCCESS : OUT_OF_MEMORY;
+}
+
+API cuPointerGetAttributes(unsigned count, const int* attributes, void** values, uintptr_t address) {
+  enum { kMemoryType = 2, kBufferID = 7, kIsManaged = 8, kOrdinal = 9, kStart = 11, kSize = 12, kIsMapped = 13 };
+  enum { kHostMemory = 1, kDeviceMemory = 2, kNoDevice = -2 };
+  Lock lock(state);
+  auto* found = is_cuda_memory(address, 1) ? overlapping(address, 1) : nullptr;
+  Range range = found ? found->second : Range{Kind::kReserved, 0, kNoDevice, 0};
+  for (unsigned i = 0; i < count; i++) {
+    auto store = [&](auto value) { memcpy(values[i], &value, sizeof value); };
+    switch (attributes[i]) {
+      case kMemoryType: store(!found ? 0 : range.kind == Kind::kRegistered ? kHostMemory : kDeviceMemory); break;
+      case kBufferID: store(range.id); break;
+      case kIsManaged: store(0); break;
+      case kOrdinal: store(range.ordinal); break;
+      case kStart: store(found ? found->first : 0); break;
+      case kSize: store(range.size); break;
+      case kIsMapped: store(found != nullptr); break;
+      default: return INVALID_VALUE;
+    }
+  }
+  return SUCCESS;
+}
+
+API cuMemcpyHtoDAsync_v2(uintptr_t dst, const void* src, size_t size, Handle stream) {
+  ENTER();
+  return is_cuda_memory(dst, size) ? enqueue_copy(at(dst), src, size, stream) : INVALID_VALUE;
+}
+
+API cuMemcpyDtoHAsync_v2(void* dst, uintptr_t src, size_t size, Handle stream) {
+  ENTER();
+  return is_cuda_memory(src, size) ? enqueue_copy(dst, at(src), size, stream) : INVALID_VALUE;
+}
+
+API cuMemcpyAsync(uintptr_t dst, uintptr_t src, size_t size, Handle stream) {
+  ENTER();
+  if (!is_cuda_memory(dst, size) || !is_cuda_memory(src, size)) return INVALID_VALUE;
+  return enqueue_copy(at(dst), at(src), size, stream);
+}
+
+API cuMemsetD8Async(uintptr_t dst, unsigned char value, size_t size, Handle stream) {
+  ENTER();
+  if (!is_cuda_memory(dst, size)) return INVALID_VALUE;
+  return enqueue(stream, [=] { memset(at(dst), value, size); });
+}
