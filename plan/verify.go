@@ -1,0 +1,169 @@
+package plan
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The classes of error that [Verify] returns, for [errors.Is].
+var (
+	// ErrMalformed is a plan or shape that breaks a rule of the format.
+	ErrMalformed = errors.New("malformed plan")
+	// ErrMessage is a message whose ends disagree, or that nobody reads.
+	ErrMessage = errors.New("mismatched message")
+	// ErrDeadlock is a step that waits for ever.
+	ErrDeadlock = errors.New("deadlock")
+	// ErrHazard is a chunk that is written while it is in use, or read while it
+	// does not hold what the reader needs.
+	ErrHazard = errors.New("memory hazard")
+	// ErrResult is an output that is not the all-reduce of the inputs, or not
+	// the same bits on all ranks.
+	ErrResult = errors.New("wrong result")
+	// ErrHops is a Plan.Hops that is not the longest chain of messages.
+	ErrHops = errors.New("wrong hop count")
+	// ErrTooLarge is a job beyond the limits of [Verify].
+	ErrTooLarge = errors.New("too large to verify")
+)
+
+// The limits of [Verify], over all ranks.
+const (
+	maxVerifyChannels = 1 << 12
+	maxVerifyChunks   = 1 << 21
+	maxVerifySteps    = 1 << 26
+)
+
+// VerifyOptions describes the call that [Verify] imagines.
+type VerifyOptions struct {
+	// Exposed reports whether peer can reach one of owner's buffers directly.
+	// In place, the answer for Input holds for both. Nil exposes nothing.
+	Exposed func(owner, peer int, buffer Buffer) bool
+}
+
+// Verify proves that plans, indexed by rank, are a correct all-reduce of the
+// given shape, or names the rank, the step and the fault.
+//
+// It runs the plans on symbols: out of place and in place, with the channels
+// one after another and side by side, with nothing exposed and with
+// opts.Exposed. It proves that
+//
+//   - the plans follow the rules of the format, and never write Input;
+//   - every output chunk holds every rank's input exactly once, finished once,
+//     and combined in the same order on all ranks;
+//   - both ends of each message agree on its chunk, length and width, and on
+//     whether it is lent or landed;
+//   - queues of [Depth] messages never deadlock and end up empty;
+//   - no chunk is written while in use or read after it was overwritten;
+//   - no chunk passes through more than Hops messages and, if no block is
+//     empty, some chunk passes through that many.
+//
+// The proof covers every schedule. A step waits for fixed queues, each with one
+// writer and one reader, so all schedules move the same messages and stop at
+// the same place. Accesses to memory must be ordered by the messages
+// themselves. Waiting for room does not count, as a transport may buffer more.
+//
+// It refuses jobs whose ranks together have more than 4096 channels, 2^21
+// chunks or 2^26 steps to run.
+func Verify(plans []*Plan, shape Shape, opts VerifyOptions) error {
+	if err := checkFormat(plans, shape); err != nil {
+		return err
+	}
+	if err := checkLimits(plans, shape); err != nil {
+		return err
+	}
+	for _, m := range verifyModes(len(plans[0].Channels), opts) {
+		if err := newMachine(plans, shape, m).run(); err != nil {
+			return fmt.Errorf("%w (%v)", err, m)
+		}
+	}
+	return nil
+}
+
+// runMode is one way in which an engine may run the plans.
+type runMode struct {
+	VerifyOptions
+	inPlace, sideBySide bool
+}
+
+// verifyModes always begins with nothing exposed, as only messages that are
+// really sent show whether their ends agree.
+func verifyModes(channels int, opts VerifyOptions) []runMode {
+	exposures := []VerifyOptions{{}}
+	if opts.Exposed != nil {
+		exposures = append(exposures, opts)
+	}
+	var modes []runMode
+	for _, exposure := range exposures {
+		for _, inPlace := range []bool{false, true} {
+			modes = append(modes, runMode{exposure, inPlace, false})
+			if channels > 1 {
+				modes = append(modes, runMode{exposure, inPlace, true})
+			}
+		}
+	}
+	return modes
+}
+
+func (m runMode) exposed(owner, peer int, buffer Buffer) bool {
+	if m.Exposed == nil || buffer == NoBuffer {
+		return false
+	}
+	if m.inPlace {
+		buffer = Input
+	}
+	return m.Exposed(owner, peer, buffer)
+}
+
+func (m runMode) String() string {
+	s := "out of place"
+	if m.inPlace {
+		s = "in place"
+	}
+	if m.sideBySide {
+		s += ", channels side by side"
+	}
+	if m.Exposed != nil {
+		s += ", buffers exposed"
+	}
+	return s
+}
+
+// checkLimits counts in floating point, which no shape or lag overflows.
+func checkLimits(plans []*Plan, shape Shape) error {
+	ranks, chunks, steps := len(plans), float64(shape.Chunks()), 0.0
+	for _, p := range plans {
+		for _, channel := range p.Channels {
+			steps += float64(max(len(channel), 1)) * (chunks + float64(channel.MaxLag()))
+		}
+	}
+	switch {
+	case ranks*len(plans[0].Channels) > maxVerifyChannels:
+		return fmt.Errorf("%w: the ranks have more than %d channels", ErrTooLarge, maxVerifyChannels)
+	case float64(ranks)*float64(plans[0].Blocks)*max(chunks, 1) > maxVerifyChunks:
+		return fmt.Errorf("%w: the ranks have more than %d chunks", ErrTooLarge, maxVerifyChunks)
+	case steps > maxVerifySteps:
+		return fmt.Errorf("%w: the ranks run more than %d steps", ErrTooLarge, maxVerifySteps)
+	}
+	return nil
+}
+
+// stepRef names a step of a rank's plan.
+type stepRef struct{ rank, channel, index int }
+
+func (r stepRef) String() string {
+	return fmt.Sprintf("rank %d channel %d step %d", r.rank, r.channel, r.index)
+}
+
+// event is a step at work on one chunk.
+type event struct {
+	stepRef
+	step  *Step
+	chunk int
+}
+
+func (e event) String() string {
+	return fmt.Sprintf("%v (%v) chunk %d", e.stepRef, e.step, e.chunk)
+}
+
+func (e event) fault(class error, format string, args ...any) error {
+	return fmt.Errorf("%w: %v: %s", class, e, fmt.Sprintf(format, args...))
+}

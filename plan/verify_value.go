@@ -1,0 +1,85 @@
+package plan
+
+import (
+	"fmt"
+	"math/big"
+)
+
+// symbol stands for the contents of a chunk or a message.
+type symbol struct {
+	sum      *sum
+	wide     bool
+	finished bool
+	hops     int
+}
+
+// sum is a reduction tree. Equal trees are the same pointer.
+type sum struct {
+	ranks big.Int // bit r is set if the tree holds rank r's input
+}
+
+// algebra builds the symbols of one job.
+type algebra struct {
+	inputs []sum
+	pairs  map[[2]*sum]*sum
+}
+
+func newAlgebra(size int) algebra {
+	a := algebra{make([]sum, size), map[[2]*sum]*sum{}}
+	for rank := range a.inputs {
+		a.inputs[rank].ranks.SetBit(new(big.Int), rank, 1)
+	}
+	return a
+}
+
+// input returns a rank's input. In a job of one, that is also the result.
+func (a algebra) input(rank int) symbol { return symbol{sum: &a.inputs[rank]} }
+
+// missing returns the first rank whose input s lacks, or -1.
+func (a algebra) missing(s *sum) int {
+	for rank := range a.inputs {
+		if s.ranks.Bit(rank) == 0 {
+			return rank
+		}
+	}
+	return -1
+}
+
+// reduce returns what a Reduce step makes of its sources.
+func (a algebra) reduce(e event, srcs []symbol) (symbol, error) {
+	result := symbol{wide: e.step.Partial, finished: !e.step.Partial}
+	for i, src := range srcs {
+		if src.finished {
+			return symbol{}, e.fault(ErrResult, "%v is already finished", e.step.Srcs[i])
+		}
+		var err error
+		if result.sum, err = a.add(result.sum, src.sum); err != nil {
+			return symbol{}, e.fault(ErrResult, "with %v, %v", e.step.Srcs[i], err)
+		}
+		result.hops = max(result.hops, src.hops)
+	}
+	if result.finished {
+		if rank := a.missing(result.sum); rank >= 0 {
+			return symbol{}, e.fault(ErrResult, "it finishes a result that lacks rank %d's input", rank)
+		}
+	}
+	return result, nil
+}
+
+// add returns left+right; left may be nil.
+func (a algebra) add(left, right *sum) (*sum, error) {
+	if left == nil {
+		return right, nil
+	}
+	pair := [2]*sum{left, right}
+	if s, ok := a.pairs[pair]; ok {
+		return s, nil
+	}
+	s := new(sum)
+	if both := s.ranks.And(&left.ranks, &right.ranks); both.Sign() != 0 {
+		return nil, fmt.Errorf("rank %d's input is counted twice", both.TrailingZeroBits())
+	}
+	s.ranks.Or(&left.ranks, &right.ranks)
+	a.pairs[pair] = s
+	return s, nil
+}
