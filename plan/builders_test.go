@@ -190,6 +190,26 @@ func TestTreesVerifyForEveryHostCount(t *testing.T) {
 	}
 }
 
+// Many shards on few ranks share queues in every way: inside hosts, between
+// hosts, and with different partners on each host.
+func TestCrowdedOwnersVerify(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, hosts := range [][][]int{hostsOf(3, 4), hostsOf(4, 5, 3), hostsOf(5, 1, 4, 3)} {
+		owners := make([][]int, 24)
+		for shard := range owners {
+			for _, ranks := range hosts {
+				owners[shard] = append(owners[shard], ranks[random.IntN(len(ranks))])
+			}
+		}
+		for _, build := range []hierarchical{hierRing, hierTree} {
+			plans := build.plans(t, hosts, owners)
+			if err := plan.Verify(plans, manyChunks(plans), exposing(2, 1)); err != nil {
+				t.Errorf("%s with owners %v: %v", plans[0].Name, owners, err)
+			}
+		}
+	}
+}
+
 // builders returns each builder for a job on the given hosts.
 func builders(t rapid.TB, hosts [][]int) map[string]func(rank int) *plan.Plan {
 	rings := [][]int{slices.Concat(hosts...)}
