@@ -53,16 +53,19 @@ func BenchmarkEveryReduction(b *testing.B) {
 
 func BenchmarkCopy(b *testing.B) {
 	for _, size := range benchSizes {
-		for name, run := range map[string]func(dsts [][]byte, src []byte){
-			"memmove":   func(dsts [][]byte, src []byte) { copy(dsts[0], src) },
-			"cached":    func(dsts [][]byte, src []byte) { Copy(dsts, src, 0) },
-			"streaming": func(dsts [][]byte, src []byte) { Copy(dsts, src, 1) },
-		} {
-			b.Run(fmt.Sprintf("%dB/%s", size, name), func(b *testing.B) {
-				buffers := benchBuffers(2, size)
+		buffers := benchBuffers(2, size)
+		dsts, src := buffers[1:], buffers[0]
+		b.Run(fmt.Sprintf("%dB/memmove", size), func(b *testing.B) {
+			b.SetBytes(int64(2 * size))
+			for b.Loop() {
+				copy(dsts[0], src)
+			}
+		})
+		for streamed := range 2 {
+			b.Run(fmt.Sprintf("%dB/streamed%d", size, streamed), func(b *testing.B) {
 				b.SetBytes(int64(2 * size))
 				for b.Loop() {
-					run(buffers[1:], buffers[0])
+					Copy(dsts, src, streamed)
 				}
 			})
 		}

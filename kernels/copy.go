@@ -1,12 +1,16 @@
 package kernels
 
 // fusedCopyBytes is the size from which the reduction loop beats a memmove per destination.
-const fusedCopyBytes = 2 << 10
+const fusedCopyBytes = 8 << 10
 
 // Copy copies src to the start of each of dsts, which are at least as long and
 // are either src's own memory or apart from it. The first streamed of them get
 // the hint of [Pass.Streamed]. Copy does not allocate.
 func Copy(dsts [][]byte, src []byte, streamed int) {
+	if len(dsts) == 1 && len(src) < fusedCopyBytes && len(src) <= len(dsts[0]) {
+		copy(dsts[0], src)
+		return
+	}
 	for _, dst := range dsts {
 		if len(dst) < len(src) {
 			panic("kernels: a destination is shorter than the source")

@@ -196,7 +196,7 @@ func storeCanonical[F float32 | float64, A number](dst []F, acc []A, nan F) {
 	dst = dst[:len(acc)]
 	for i, v := range acc {
 		dst[i] = F(v)
-		if v != v { //nolint:gocritic,staticcheck // true of NaN alone
+		if v != v { // true of NaN alone
 			dst[i] = nan
 		}
 	}

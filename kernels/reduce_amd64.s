@@ -23,9 +23,16 @@ TEXT ·reduceVector(SB), NOSPLIT, $0-40
 	LEAQ    (CX)(CX*2), CX
 	LEAQ    (R10)(CX*8), R11
 	MOVBQZX Reducer_kind+kind_kernel+0(R8), CX
-	LEAQ    kernels<>+0(SB), AX
-	MOVQ    -8(AX)(CX*8), AX
-	JMP     AX
+	CMPQ    DI, $0x02
+	JGT     dispatch
+	CMPQ    CX, $0x3c
+	JLE     dispatch
+	SUBQ    $0x3c, CX
+
+dispatch:
+	LEAQ kernels<>+0(SB), AX
+	MOVQ -8(AX)(CX*8), AX
+	JMP  AX
 
 // func sum_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
@@ -10045,11 +10052,13 @@ block_store_stream:
 // func sum_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_float32_avx2<>(SB), NOSPLIT, $0
+	CMPQ R13, R12
+	JNE  long_end
 	LEAQ 64(SI), CX
 	CMPQ CX, DI
-	JGT  block_end
+	JGT  long_end
 
-block_loop:
+long_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
@@ -10063,9 +10072,9 @@ block_loop:
 	VMOVUPS 224(AX), Y11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
-	JEQ     block_src_end
+	JEQ     long_src_end
 
-block_src:
+long_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Y4, Y4
@@ -10078,9 +10087,9 @@ block_src:
 	VADDPS 224(AX), Y11, Y11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
-	JNE    block_src
+	JNE    long_src
 
-block_src_end:
+long_src_end:
 	VCMPPS  $0x03, Y4, Y5, Y0
 	VCMPPS  $0x03, Y6, Y7, Y1
 	VORPS   Y1, Y0, Y0
@@ -10094,6 +10103,63 @@ block_src_end:
 back2:
 	MOVQ R12, BX
 
+long_store:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y8, 128(AX)
+	VMOVUPS Y9, 160(AX)
+	VMOVUPS Y10, 192(AX)
+	VMOVUPS Y11, 224(AX)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     long_store
+	MOVQ    CX, SI
+	LEAQ    64(SI), CX
+	CMPQ    CX, DI
+	JLE     long_loop
+
+long_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y4, Y4
+	VADDPS 32(AX), Y5, Y5
+	VADDPS 64(AX), Y6, Y6
+	VADDPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VCMPPS  $0x03, Y4, Y5, Y0
+	VCMPPS  $0x03, Y6, Y7, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
 block_store:
 	MOVQ (BX), AX
 	LEAQ (AX)(SI*4), AX
@@ -10105,17 +10171,13 @@ block_store_cached:
 	VMOVUPS Y5, 32(AX)
 	VMOVUPS Y6, 64(AX)
 	VMOVUPS Y7, 96(AX)
-	VMOVUPS Y8, 128(AX)
-	VMOVUPS Y9, 160(AX)
-	VMOVUPS Y10, 192(AX)
-	VMOVUPS Y11, 224(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
 	MOVQ CX, SI
-	LEAQ 64(SI), CX
+	LEAQ 32(SI), CX
 	CMPQ CX, DI
 	JLE  block_loop
 
@@ -10224,6 +10286,18 @@ nan1:
 	VPBLENDVB    Y0, Y2, Y11, Y11
 	JMP          back2
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y4, Y4, Y0
+	VPBLENDVB    Y0, Y2, Y4, Y4
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -10231,10 +10305,6 @@ block_store_stream:
 	VMOVNTPS Y5, 32(AX)
 	VMOVNTPS Y6, 64(AX)
 	VMOVNTPS Y7, 96(AX)
-	VMOVNTPS Y8, 128(AX)
-	VMOVNTPS Y9, 160(AX)
-	VMOVNTPS Y10, 192(AX)
-	VMOVNTPS Y11, 224(AX)
 	JMP      block_store_next
 
 // func prod_float32_avx2<>()
@@ -19643,11 +19713,13 @@ block_store_stream:
 // func sum_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_float32_avx512<>(SB), NOSPLIT, $0
+	CMPQ R13, R12
+	JNE  long_end
 	LEAQ 128(SI), CX
 	CMPQ CX, DI
-	JGT  block_end
+	JGT  long_end
 
-block_loop:
+long_loop:
 	MOVQ    R10, BX
 	MOVQ    (BX), AX
 	LEAQ    (AX)(SI*4), AX
@@ -19661,9 +19733,9 @@ block_loop:
 	VMOVUPS 448(AX), Z11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
-	JEQ     block_src_end
+	JEQ     long_src_end
 
-block_src:
+long_src:
 	MOVQ   (BX), AX
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z4, Z4
@@ -19676,9 +19748,9 @@ block_src:
 	VADDPS 448(AX), Z11, Z11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
-	JNE    block_src
+	JNE    long_src
 
-block_src_end:
+long_src_end:
 	VCMPPS   $0x03, Z4, Z5, K2
 	VCMPPS   $0x03, Z6, Z7, K3
 	KORW     K3, K2, K2
@@ -19689,6 +19761,62 @@ block_src_end:
 	JNE      nan1
 
 back2:
+	MOVQ R12, BX
+
+long_store:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z8, 256(AX)
+	VMOVUPS Z9, 320(AX)
+	VMOVUPS Z10, 384(AX)
+	VMOVUPS Z11, 448(AX)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     long_store
+	MOVQ    CX, SI
+	LEAQ    128(SI), CX
+	CMPQ    CX, DI
+	JLE     long_loop
+
+long_end:
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z4, Z4
+	VADDPS 64(AX), Z5, Z5
+	VADDPS 128(AX), Z6, Z6
+	VADDPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	VCMPPS   $0x03, Z4, Z5, K2
+	VCMPPS   $0x03, Z6, Z7, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
 	MOVQ R12, BX
 
 block_store:
@@ -19702,17 +19830,13 @@ block_store_cached:
 	VMOVUPS Z5, 64(AX)
 	VMOVUPS Z6, 128(AX)
 	VMOVUPS Z7, 192(AX)
-	VMOVUPS Z8, 256(AX)
-	VMOVUPS Z9, 320(AX)
-	VMOVUPS Z10, 384(AX)
-	VMOVUPS Z11, 448(AX)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
 	MOVQ CX, SI
-	LEAQ 128(SI), CX
+	LEAQ 64(SI), CX
 	CMPQ CX, DI
 	JLE  block_loop
 
@@ -19787,6 +19911,18 @@ nan1:
 	VMOVDQU32    Z2, K2, Z11
 	JMP          back2
 
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z4, Z4, K2
+	VMOVDQU32    Z2, K2, Z4
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	JMP          back4
+
 block_store_stream:
 	TESTB    $0x3f, AL
 	JNE      block_store_cached
@@ -19794,10 +19930,6 @@ block_store_stream:
 	VMOVNTPS Z5, 64(AX)
 	VMOVNTPS Z6, 128(AX)
 	VMOVNTPS Z7, 192(AX)
-	VMOVNTPS Z8, 256(AX)
-	VMOVNTPS Z9, 320(AX)
-	VMOVNTPS Z10, 384(AX)
-	VMOVNTPS Z11, 448(AX)
 	JMP      block_store_next
 
 // func prod_float32_avx512<>()

@@ -20,8 +20,8 @@ func (m *machine) floatKernel(e element, op string) kernel {
 		k.combine = binary(floatMultiply(k.accSize))
 	case op == "avg":
 		k.average = m.floatDivide(k.accSize)
-	case e.name == "float32": // the hottest loop earns its extra length
-		k.unroll = 8
+	case e.name == "float32":
+		k.hot = true
 	}
 	switch e.name {
 	case "float16":

@@ -25,13 +25,16 @@ const (
 	headerBytes = 24 // of a slice
 	lenOffset   = 8  // in a slice header
 	lineBytes   = 64 // of a cache line
+
+	blockVectors = 4
+	longVectors  = 8
 )
 
 // A kernel is what differs between one type and reduction and the next. The
 // function that makes one also emits the loading of its constants.
 type kernel struct {
-	size, accSize int // bytes in an element and in its accumulator
-	unroll        int // vectors in a block; 0 means 4
+	size, accSize int  // bytes in an element and in its accumulator
+	hot           bool // worth a loop of long blocks
 
 	// enter turns a source that is not wide into accumulators; nil if it is that
 	// already. src is memory or the low part of dst.
@@ -54,7 +57,8 @@ func binary(op instruction) func(operand.Op, vector) {
 type shape string
 
 const (
-	block  shape = "block"  // several whole vectors
+	long   shape = "long"   // longVectors whole vectors, never streamed
+	block  shape = "block"  // blockVectors whole vectors
 	whole  shape = "vector" // one whole vector
 	masked shape = "masked" // up to one vector, as K1 says (AVX-512)
 	single shape = "single" // one element (AVX2)
@@ -80,7 +84,7 @@ func emitKernel(name string, t tier, e element, op string) {
 		l.kernel = l.floatKernel(e, op)
 	}
 	l.loaded = l.temps[3] // enter and combine leave this one alone
-	for len(l.accs) < max(l.unroll, 4) {
+	for len(l.accs) < blockVectors || l.hot && len(l.accs) < longVectors {
 		l.accs = append(l.accs, l.allocate())
 	}
 	if l.widens() {
@@ -90,6 +94,12 @@ func emitKernel(name string, t tier, e element, op string) {
 		pointPast(srcs, wideEnd)
 	}
 
+	if l.hot { // long blocks are faster in the cache, and slower from DRAM
+		asm.CMPQ(streamedEnd, dsts)
+		asm.JNE(operand.LabelRef(long + "_end"))
+		l.emitFixed(long, longVectors*l.lanes())
+	}
+	l.accs = l.accs[:blockVectors]
 	l.emitFixed(block, len(l.accs)*l.lanes())
 	l.accs = l.accs[:1]
 	if l.avx512() {
@@ -283,7 +293,7 @@ func (l *loop) repeatUntil(end reg.Register, label string) {
 func (l *loop) open(size int) func(int) operand.Mem {
 	asm.MOVQ(operand.Mem{Base: cursor}, buffer)
 	first := operand.Mem{Base: buffer, Index: index, Scale: uint8(size)}
-	if l.shape == block {
+	if len(l.accs) > 1 {
 		asm.LEAQ(first, buffer)
 		first = operand.Mem{Base: buffer}
 	}

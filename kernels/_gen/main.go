@@ -95,9 +95,24 @@ func emitEntry() {
 	asm.MOVQ(passField("Srcs").Offset(lenOffset), scratch)
 	pointPast(srcs, srcsEnd)
 	asm.MOVBQZX(reducerField("kind+kind_kernel"), scratch)
+	avoidMasksIfTiny()
 	asm.LEAQ(static("kernels"), buffer)
 	asm.MOVQ(operand.Mem{Base: buffer, Index: scratch, Scale: 8, Disp: -8}, buffer)
 	jumpTo(buffer)
+}
+
+// avoidMasksIfTiny moves the table position in scratch to AVX2 for one or two
+// elements, which are as fast one by one. A masked load fetches every cache line
+// under its vector, and the line after a tiny message is often another core's.
+func avoidMasksIfTiny() {
+	const tinyElements = 2
+	perTier := operand.U8(len(elements) * len(reductions))
+	asm.CMPQ(limit, operand.U8(tinyElements))
+	asm.JGT(operand.LabelRef("dispatch"))
+	asm.CMPQ(scratch, perTier)
+	asm.JLE(operand.LabelRef("dispatch"))
+	asm.SUBQ(perTier, scratch)
+	asm.Label("dispatch")
 }
 
 // emitKernels writes each distinct kernel once and returns the table's rows.
