@@ -63,6 +63,7 @@ func newBounds(p *problem) *bounds {
 	b.addUnavoidable(leaving)
 	b.addUnavoidable(arriving)
 	b.addMinCuts()
+	b.addLayers()
 	return b
 }
 

@@ -57,7 +57,7 @@ func (c *pricer) cheapest(tolls []float64) (best tour, fare float64) {
 		}
 		return best, fare
 	}
-	entries, exits := c.gates(c.p.entries, tolls), c.gates(c.p.exits, tolls)
+	entries, exits := c.p.gates(c.p.entries, tolls, Identity(c.n)), c.p.gates(c.p.exits, tolls, Identity(c.n))
 	for first := range c.n {
 		c.spread(first)
 		for last, paid := range full {
@@ -76,16 +76,19 @@ type gate struct {
 	fare float64
 }
 
-// gates prices arcs to or from the network, by GPU and NIC. Where rings may
-// cross NICs, only each GPU's cheapest is kept.
-func (c *pricer) gates(arcs []*arc, tolls []float64) [][]gate {
+// gates returns the cheapest of the arcs to or from the network, by the region
+// of their GPU and, if rings keep to one NIC, by NIC.
+func (p *problem) gates(arcs []*arc, tolls []float64, region []int) [][]gate {
 	width := 1
-	if c.p.sameNIC {
-		width = len(c.p.nics)
+	if p.sameNIC {
+		width = len(p.nics)
 	}
-	gates := slices.Collect(slices.Chunk(make([]gate, c.n*width), width))
+	gates := slices.Collect(slices.Chunk(make([]gate, len(region)*width), width))
 	for _, a := range arcs {
-		g := &gates[max(a.from, a.to)][a.nic%width]
+		g := &gates[region[max(a.from, a.to)]][a.nic%width]
+		if g.arc != nil && g.fare == 0 {
+			continue
+		}
 		if fare := a.fare(tolls); g.arc == nil || fare < g.fare {
 			*g = gate{a, fare}
 		}

@@ -10,6 +10,7 @@ const (
 	glanceSteps = 8_000     // per target, on top of one descent for each ring
 	effortSteps = 250_000   // per target, in the second round
 	roundSteps  = 1_000_000 // per round
+	meshSteps   = 5_000_000 // for the best target on NVLink alone
 )
 
 // worth ranks packings. Each ring costs buffers and small chunks, so it must add
@@ -42,7 +43,12 @@ func search(p *problem, b *bounds, floor float64) []tour {
 	hint := b.relax()
 	targets := b.targets(floor)
 	descent := len(p.next) * (len(p.next) + len(p.nics))
-	for _, steps := range []int{glanceSteps, effortSteps} {
+	rounds := []int{glanceSteps, effortSteps}
+	if p.nvlinkOnly && !p.multiHost() {
+		// A mesh is usually built so that rings fill it exactly, and the last is the hardest.
+		rounds = append(rounds, meshSteps)
+	}
+	for _, steps := range rounds {
 		end := f.steps + roundSteps + 2*MaxRings*descent
 		for _, t := range targets {
 			if t.worth() <= bestWorth*(1+epsilon) || f.steps >= end {

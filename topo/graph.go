@@ -6,9 +6,15 @@ import (
 	"gonum.org/v1/gonum/graph/simple"
 )
 
-// Graph returns the machine for gonum's algorithms. Its nodes are [*Node], in a
-// fixed order, and an edge weighs the GB/s of the fastest link between its ends.
-func (m *Machine) Graph() graph.WeightedUndirected { return machineGraph(m.Nodes) }
+// A Graph is a machine for gonum's algorithms. Its nodes are [*Node], in a fixed
+// order, and an edge weighs the GB/s of the fastest link between its ends.
+type Graph interface {
+	graph.Undirected
+	graph.WeightedUndirected
+}
+
+// Graph returns the machine's nodes and links.
+func (m *Machine) Graph() Graph { return machineGraph(m.Nodes) }
 
 type machineGraph []*Node
 

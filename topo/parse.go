@@ -93,6 +93,9 @@ func parse(file string, data []byte) (*element, []string, error) {
 		if syntax, ok := errors.AsType[*xml.SyntaxError](err); ok {
 			line, err = syntax.Line, errors.New(syntax.Msg)
 		}
+		if text, ok := token.(xml.CharData); ok {
+			line += bytes.Count(text[:len(text)-len(bytes.TrimLeft(text, " \t\n"))], []byte("\n"))
+		}
 		if err == nil {
 			err = p.take(token, line)
 		}
@@ -126,7 +129,7 @@ func (p *parser) take(token xml.Token, line int) error {
 	case xml.CharData:
 		// Inside the root, text is most likely an element that lost its "<".
 		if text := bytes.TrimSpace(t); len(text) > 0 && len(p.open) > 0 && p.open[len(p.open)-1] != nil {
-			return fmt.Errorf("stray text %.40q follows", text)
+			return fmt.Errorf("stray text %.40q", text)
 		}
 	}
 	return nil
