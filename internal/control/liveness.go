@@ -87,7 +87,7 @@ func (p *Plane) notePauseLocked(now time.Time) {
 func (p *Plane) recentPauseLocked() time.Duration {
 	now := time.Now()
 	p.notePauseLocked(now)
-	if now.Sub(p.pauseEnded) > p.cfg.Silence {
+	if now.Sub(p.pauseEnded) > 2*p.doubtTime() {
 		return 0
 	}
 	return p.pause
@@ -123,10 +123,12 @@ func (p *Plane) doubtLocked(rank int, text string) {
 	p.postponeVerdictLocked()
 }
 
-// postponeVerdictLocked allows longer than a leaver may take to hand over its news.
-func (p *Plane) postponeVerdictLocked() {
-	p.verdictAt = time.Now().Add(p.cfg.scaled(closeTime+100*time.Millisecond, 2*time.Millisecond))
+// doubtTime is longer than a leaver may take to hand over its news.
+func (p *Plane) doubtTime() time.Duration {
+	return p.cfg.scaled(closeTime+100*time.Millisecond, 2*time.Millisecond)
 }
+
+func (p *Plane) postponeVerdictLocked() { p.verdictAt = time.Now().Add(p.doubtTime()) }
 
 // settleDoubtsLocked declares lost the missing ranks that no news has explained.
 func (p *Plane) settleDoubtsLocked() {
