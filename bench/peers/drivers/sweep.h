@@ -1,0 +1,58 @@
+// The measuring method, shared by every peer's driver. A driver defines the
+// functions under "Supplied by the driver" and calls sweep() on each rank.
+#ifndef SWEEP_H
+#define SWEEP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct step {
+	size_t bytes;
+	long iterations;
+};
+
+struct options {
+	int ranks;       // -n: ranks to start, for drivers that have no launcher
+	bool processes;  // -p: those ranks are processes, not threads
+	bool hosts;      // -H: each process poses as a host of its own
+	bool registered; // -R: buffers come from the library's own allocator
+	bool rewrite;    // -r: rewrite the input before each call
+	bool waited;     // -w: also time calls that are waited for one by one
+	int batches;     // -b: timed batches for each size, placement and waiting mode
+	struct step *steps; // the arguments, each BYTES:ITERATIONS
+	int step_count;
+	size_t max_bytes;
+};
+
+// Elements after which inputs repeat. It is prime, so that a chunk put at the
+// wrong offset does not match.
+enum { PERIOD = 8191 };
+// Bytes that are written or compared at a time: a whole number of periods.
+#define TILE_BYTES (32 * PERIOD * sizeof(float))
+
+struct rank {
+	int rank, size;
+	char *src, *dst; // max_bytes each, in host or device memory
+	float *tile;     // TILE_BYTES of host memory
+	void *driver;
+};
+
+struct options parse_options(int argc, char **argv);
+// Returns false if any rank saw a wrong element. Rank 0 prints the samples.
+bool sweep(struct rank *r, const struct options *o);
+_Noreturn void die(const char *format, ...);
+
+// Supplied by the driver. These three may return before the work is done.
+void all_reduce(struct rank *r, char *dst, const char *src, size_t count);
+void rewrite(struct rank *r, char *buffer, int byte, size_t bytes);
+void set_bytes(struct rank *r, char *buffer, int byte, size_t bytes);
+// Waits for the three above.
+void finish(struct rank *r);
+void store(struct rank *r, char *buffer, const void *host, size_t bytes);
+// Returns the buffer's contents, valid until the next load.
+const float *load(struct rank *r, const char *buffer, size_t bytes);
+void barrier(struct rank *r);
+// Returns the greatest value that any rank passed.
+double greatest(struct rank *r, double value);
+
+#endif
