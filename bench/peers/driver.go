@@ -1,0 +1,121 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/goccl/goccl/bench/internal/harness"
+	"github.com/goccl/goccl/comm"
+)
+
+// A step is one size of a sweep. Drivers get each as an argument.
+type step struct{ bytes, iterations int }
+
+const stepFormat = "%d:%d"
+
+// driver measures goccl as drivers/sweep.c measures the peers, step for step,
+// with the same flags and output.
+type driver struct {
+	steps           []step
+	batches         int
+	rewrite, waited bool
+	out             io.Writer
+}
+
+func drive(ctx context.Context, args []string, out io.Writer) error {
+	d := driver{out: out}
+	var job harness.Job
+	flags := pflag.NewFlagSet(driverCommand, pflag.ContinueOnError)
+	gpu := flags.BoolP("gpu", "g", false, "buffers are on GPU 0")
+	flags.IntVarP(&job.Ranks, "ranks", "n", 1, "ranks in this process")
+	flags.BoolVarP(&job.Mappable, "alloc", "R", false, "buffers come from comm")
+	flags.BoolVarP(&d.rewrite, "rewrite", "r", false, "rewrite the input before each call")
+	flags.BoolVarP(&d.waited, "waited", "w", false, "also time calls that are waited for one by one")
+	flags.IntVarP(&d.batches, "batches", "b", 1, "timed batches for each size, placement and waiting mode")
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+	for _, arg := range flags.Args() {
+		var s step
+		if _, err := fmt.Sscanf(arg, stepFormat, &s.bytes, &s.iterations); err != nil || s.bytes < 0 || s.iterations < 1 {
+			return fmt.Errorf("%q is not BYTES:ITERATIONS", arg)
+		}
+		d.steps, job.Bytes = append(d.steps, s), max(job.Bytes, s.bytes)
+	}
+	if *gpu {
+		job.Devices = []int{0}
+	}
+	if *gpu && job.Ranks > 1 {
+		if err := harness.SeparateStreams(); err != nil {
+			return err
+		}
+	}
+	return job.Run(ctx, d.sweep)
+}
+
+func (d driver) sweep(ctx context.Context, r *harness.Rank) error {
+	if r.Rank() != 0 {
+		d.out = io.Discard
+	}
+	c := harness.Case{Collective: &harness.AllReduce, Type: comm.TypeFloat32, Op: comm.Sum}
+	for _, s := range d.steps {
+		c.Count = s.bytes / floatBytes
+		for _, c.InPlace = range []bool{false, true} {
+			if err := d.measure(ctx, r, c, s.iterations); err != nil {
+				return fmt.Errorf("%d bytes: %w", s.bytes, err)
+			}
+		}
+	}
+	route, err := r.Route(c)
+	if err != nil {
+		return err
+	}
+	about := "goccl over " + strings.Join(route.Transports, ", ")
+	if r.GPU() == nil {
+		fmt.Fprintln(d.out, "version", about)
+		return nil
+	}
+	fmt.Fprintln(d.out, "version", about, "on", r.GPU().Name)
+	rate, err := r.CopyRate(ctx)
+	if err == nil {
+		fmt.Fprintln(d.out, "copy", rate)
+	}
+	return err
+}
+
+func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, iterations int) error {
+	wrong, err := r.Check(ctx, c, false)
+	if err != nil {
+		return err
+	}
+	if wrong > 0 {
+		return fmt.Errorf("rank %d: %d wrong elements (in place: %t)", r.Rank(), wrong, c.InPlace)
+	}
+	for waited := range 1 + digit(d.waited) {
+		method := harness.Method{Warmups: (iterations + 5) / 10, Iterations: iterations, Wait: waited == 1, Rewrite: d.rewrite}
+		for range d.batches {
+			mine, err := r.Time(ctx, c, method)
+			if err != nil {
+				return err
+			}
+			all, err := harness.Share(ctx, r, mine)
+			if err != nil {
+				return err
+			}
+			fmt.Fprintf(d.out, "sample %d %d %d %.5f\n", c.Bytes(), digit(c.InPlace), waited, slices.Max(all))
+		}
+	}
+	return nil
+}
+
+func digit(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
+}

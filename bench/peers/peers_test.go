@@ -1,0 +1,186 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goccl/goccl/internal/cuda/cudatest"
+)
+
+func TestMain(m *testing.M) {
+	if len(os.Args) < 2 || os.Args[1] != driverCommand {
+		os.Exit(m.Run())
+	}
+	if slices.Contains(os.Args, "-g") {
+		if _, err := cudatest.Setup(); err != nil {
+			panic(err)
+		}
+	}
+	main()
+}
+
+func mustParse(t *testing.T, args string) *options {
+	t.Helper()
+	o, err := parse(strings.Fields(args), io.Discard)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return o
+}
+
+// singlePeer builds the shared sweep round a library of one rank.
+func singlePeer(t *testing.T) func(fault string) peer {
+	t.Helper()
+	if _, err := exec.LookPath("gcc"); err != nil {
+		t.Skip(err)
+	}
+	dir := t.TempDir()
+	single, err := os.ReadFile("testdata/single.c")
+	if errors.Is(err, os.ErrNotExist) {
+		t.Skip(err)
+	}
+	if err := errors.Join(err, os.CopyFS(dir, sources), os.WriteFile(filepath.Join(dir, "single.c"), single, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.Command("gcc", "-Wall", "-Werror", "-Idrivers", "-o", "single", "single.c", "drivers/sweep.c")
+	cmd.Dir = dir
+	if output, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	return func(fault string) peer {
+		return peer{name: fault, command: func(setting) command {
+			return command{argv: []string{filepath.Join(dir, "single")}, env: []string{"FAULT=" + fault}}
+		}}
+	}
+}
+
+func compareWith(t *testing.T, args string, peers ...peer) (result comparison, stdout, log string, err error) {
+	t.Helper()
+	o := mustParse(t, args)
+	o.jsonPath = filepath.Join(t.TempDir(), "out.json")
+	var out, logged strings.Builder
+	err = o.compare(t.Context(), peers, &out, &logged)
+	var results []comparison
+	text, readErr := os.ReadFile(o.jsonPath)
+	if readErr = errors.Join(readErr, json.Unmarshal(text, &results)); readErr != nil || len(results) != 1 {
+		t.Fatalf("%v, %v\n%s", err, readErr, &logged)
+	}
+	return results[0], out.String(), logged.String(), err
+}
+
+func TestRoundsRotate(t *testing.T) {
+	result, stdout, log, err := compareWith(t, "-e 2M -f 512 --rounds 2 --batches 2 --effort 0.001 --rewrite", singlePeer(t)("good"))
+	if err != nil {
+		t.Fatalf("%v\n%s", err, log)
+	}
+	var order []string
+	for line := range strings.Lines(log) {
+		order = append(order, strings.Fields(line)[4])
+	}
+	if got := strings.Join(order, ""); got != "goccl,goccl-alloc,good,goccl-alloc,good,goccl," {
+		t.Errorf("order %s", got)
+	}
+	for _, row := range result.Rows {
+		if len(row.Samples["goccl"]) != 4 || len(row.Samples["goccl-alloc"]) != 4 || len(row.Samples["good"]) != 4 {
+			t.Errorf("%+v", row)
+		}
+	}
+	if len(result.Rows) != 6 || !strings.Contains(stdout, "geometric mean over 3 sizes, goccl-alloc against good") || !strings.Contains(stdout, "goccl over shm") {
+		t.Error(stdout)
+	}
+}
+
+func TestGPUSuite(t *testing.T) {
+	cudatest.Require(t)
+	result, stdout, log, err := compareWith(t, "--gpu --alloc --ranks 2 -e 2K --rounds 1 --batches 1 --effort 0.01", singlePeer(t)("good"))
+	if err != nil {
+		t.Fatalf("%v\n%s", err, log)
+	}
+	if len(result.Rows) != 8 || result.Floor == nil || len(result.Floor.Shares) != 3 || !strings.Contains(stdout, "Waited for") {
+		t.Error(stdout)
+	}
+}
+
+func TestMisbehavingPeers(t *testing.T) {
+	build := singlePeer(t)
+	for fault, want := range map[string]struct {
+		phrase  string
+		samples int // at 8 bytes
+	}{
+		"short":  {"1 wrong elements at 2097152 bytes out of place", 0},
+		"input":  {"1 wrong elements at 2097152 bytes out of place", 0},
+		"silent": {"gave 0 samples, not 4", 0},
+		"hang":   {"not finished after", 1},
+	} {
+		o := mustParse(t, "--rounds 3")
+		if fault == "hang" {
+			o.timeout = time.Second
+		}
+		contenders, err := o.contenders([]peer{build(fault)}, 2)
+		if err != nil {
+			t.Fatal(err)
+		}
+		var log strings.Builder
+		c := contenders[len(contenders)-1]
+		o.runRounds(t.Context(), []*contender{c}, []step{{8, 100}, {2 << 20, 1}}, &log)
+		if c.Failure == "" || len(c.samples[point{Bytes: 8}]) != want.samples || !strings.Contains(log.String(), want.phrase) || strings.Contains(log.String(), "round 2") {
+			t.Errorf("%s: samples %v, log:\n%s", fault, c.samples, &log)
+		}
+	}
+}
+
+func TestSummary(t *testing.T) {
+	timed := func(name string, isPeer bool, small, large []float64) *contender {
+		return &contender{Name: name, Peer: isPeer, samples: map[point][]float64{
+			{Bytes: 8}: small, {Bytes: 8, InPlace: true}: small, {Bytes: 1000}: large, {Bytes: 1000, InPlace: true}: large,
+		}}
+	}
+	own := timed("goccl", false, []float64{1, 100, 0.5}, []float64{9, 11})
+	own.copyRates = []float64{1e9, 0.5e9}
+	contenders := []*contender{own, timed("a", true, []float64{2}, []float64{320}), timed("b", true, []float64{3}, []float64{80}), timed("c", true, []float64{5}, nil)}
+	c := mustParse(t, "--gpu").summarize(contenders, []step{{8, 1}, {1000, 1}}, 4)
+	if len(c.Means) != 4 {
+		t.Fatalf("means %+v", c.Means)
+	}
+	for i, want := range []mean{{Against: fastest, Sizes: 2, Both: 4}, {Against: "a", Sizes: 2, Both: 8}, {Against: "b", Sizes: 2, Both: math.Sqrt(24)}, {Against: "c", Sizes: 1, Both: 5}} {
+		if got := c.Means[i]; got.Against != want.Against || got.Sizes != want.Sizes || math.Abs(got.Both-want.Both) > 1e-9 {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+	if c.Rows[2].Ratios["goccl"] != 8 || c.Floor.Time != 8 || c.Floor.Shares["goccl"] != [2]float64{0.8, 0.8} {
+		t.Errorf("row %+v, floor %+v", c.Rows[2], c.Floor)
+	}
+}
+
+func TestBadFlags(t *testing.T) {
+	for args, cause := range map[string]string{
+		"--ranks 1": "counts from 2", "-b 6": "multiple of 4", "-f 1": "at least 2", "--transport p2p": "shm, tcp", "--peers nccl": "openmpi",
+		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, impi", "--effort NaN": "--effort",
+		"--build a --bin b": "exclude", "--rounds 0": "positive", "x": "unexpected", "--gpu -e 8": "greater than",
+		"--root " + t.TempDir(): "found no peer", "--peers mpich --root " + t.TempDir(): "mpich is not installed",
+	} {
+		var stderr strings.Builder
+		if status := run(strings.Fields(args), io.Discard, &stderr); status == 0 || !strings.Contains(stderr.String(), cause) {
+			t.Errorf("%s: status %d, %q; want %q", args, status, stderr.String(), cause)
+		}
+	}
+}
+
+func TestInstalledPeers(t *testing.T) {
+	if os.Getenv("GOCCL_PEERS") == "" {
+		t.Skip("GOCCL_PEERS names no installed peers")
+	}
+	var stdout, stderr strings.Builder
+	if status := run(strings.Fields("-e 1K -f 128 --rounds 1 --effort 0.01"), &stdout, &stderr); status != 0 || !strings.Contains(stdout.String(), "geometric mean over 2 sizes") {
+		t.Errorf("status %d\n%s%s", status, &stdout, &stderr)
+	}
+}
