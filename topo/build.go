@@ -55,6 +55,7 @@ func build(root *element, opts Options, notes []string) *Machine {
 		slices.SortStableFunc(n.Links, func(x, y *Link) int { return cmp.Compare(y.GBps, x.GBps) })
 		n.arrivals = sync.OnceValue(func() []*Link { return m.explore(n) })
 	}
+	m.graph = newGraph(m.Nodes)
 	m.nearest = sync.OnceValue(m.shareNICs)
 	return m
 }

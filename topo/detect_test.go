@@ -151,7 +151,7 @@ func TestDetectWithoutSysfs(t *testing.T) {
 	hidden := []topo.NVLinkEnd{{Kind: topo.NVSwitchKind}, {Kind: topo.NVSwitchKind, BusID: "FFFFFFFF:FF:FF.0"}}
 	m := h.detect(topo.Options{GPUs: driver(
 		topo.GPUInfo{Dev: 2, BusID: "00000000:0A:00.0", SM: 90, PCIeGen: 5, PCIeWidth: 16, NVLinks: hidden},
-		topo.GPUInfo{Dev: 5, BusID: "00000000:0B:00.0", SM: 90, NVLinks: hidden},
+		topo.GPUInfo{Dev: 5, UUID: "GPU-without-bus-id", SM: 90, NVLinks: hidden},
 	)})
 	prints(t, "link from the driver", m.GPUByDev(2).Uplink.Spec(), "PCIe Gen5 x16, 48 GB/s")
 	equal(t, "uniform", fmt.Sprint(m.Uniform()), "41.2 true")

@@ -2,6 +2,7 @@ package topo
 
 import (
 	"fmt"
+	"hash/crc32"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -47,6 +48,10 @@ func SysfsGPUs(root string) GPUSource {
 }
 
 func (s *sysfs) addGPU(info GPUInfo) error {
+	if info.BusID == "" {
+		// Invented from the UUID, so that all ranks give one GPU the same.
+		info.BusID = fmt.Sprintf("%08x:ff:00.0", crc32.ChecksumIEEE([]byte(info.UUID)))
+	}
 	busID, err := canonicalBusID(info.BusID)
 	if err != nil {
 		return fmt.Errorf("detect GPUs: GPU %d has bus id %q: %w", info.Dev, info.BusID, err)

@@ -1,6 +1,8 @@
 package topo
 
 import (
+	"slices"
+
 	"gonum.org/v1/gonum/graph"
 	"gonum.org/v1/gonum/graph/iterator"
 	"gonum.org/v1/gonum/graph/simple"
@@ -14,52 +16,52 @@ type Graph interface {
 }
 
 // Graph returns the machine's nodes and links.
-func (m *Machine) Graph() Graph { return machineGraph(m.Nodes) }
+func (m *Machine) Graph() Graph { return m.graph }
 
-type machineGraph []*Node
+type machineGraph struct {
+	nodes []graph.Node
+	peers [][]graph.Node     // by node id, in the order of its Links
+	links map[[2]int64]*Link // the fastest, by its ends in either order
+}
+
+func newGraph(nodes []*Node) machineGraph {
+	g := machineGraph{peers: make([][]graph.Node, len(nodes)), links: map[[2]int64]*Link{}}
+	for _, n := range nodes {
+		g.nodes = append(g.nodes, n)
+		for _, l := range n.Links {
+			if peer := l.Other(n); g.fastest(n.ID(), peer.ID()) == nil {
+				g.links[[2]int64{n.ID(), peer.ID()}] = l
+				g.peers[n.id] = append(g.peers[n.id], peer)
+			}
+		}
+	}
+	return g
+}
+
+func (g machineGraph) fastest(x, y int64) *Link { return g.links[[2]int64{x, y}] }
 
 func (g machineGraph) Node(id int64) graph.Node {
-	if id < 0 || id >= int64(len(g)) {
+	if id < 0 || id >= int64(len(g.nodes)) {
 		return nil
 	}
-	return g[id]
+	return g.nodes[id]
 }
 
-func (g machineGraph) Nodes() graph.Nodes {
-	nodes := make([]graph.Node, len(g))
-	for i, n := range g {
-		nodes[i] = n
-	}
-	return iterator.NewOrderedNodes(nodes)
-}
+func (g machineGraph) Nodes() graph.Nodes { return iterate(g.nodes) }
 
 func (g machineGraph) From(id int64) graph.Nodes {
 	if g.Node(id) == nil {
 		return graph.Empty
 	}
-	var nodes []graph.Node
-	for _, l := range g[id].Links {
-		if peer := l.Other(g[id]); g.fastest(id, peer.ID()) == l {
-			nodes = append(nodes, peer)
-		}
-	}
-	return iterator.NewOrderedNodes(nodes)
+	return iterate(g.peers[id])
 }
 
-func (g machineGraph) fastest(x, y int64) *Link {
-	if g.Node(x) == nil || g.Node(y) == nil {
-		return nil
-	}
-	few, many := g[x], g[y]
-	if len(few.Links) > len(many.Links) {
-		few, many = many, few
-	}
-	return find(few.Links, func(l *Link) bool { return l.Other(few) == many })
-}
+// iterate copies, because gonum's algorithms may take the slice and sort it.
+func iterate(nodes []graph.Node) graph.Nodes { return iterator.NewOrderedNodes(slices.Clone(nodes)) }
 
 func (g machineGraph) WeightedEdge(x, y int64) graph.WeightedEdge {
 	if l := g.fastest(x, y); l != nil {
-		return simple.WeightedEdge{F: g[x], T: g[y], W: l.GBps}
+		return simple.WeightedEdge{F: g.nodes[x], T: g.nodes[y], W: l.GBps}
 	}
 	return nil
 }

@@ -18,6 +18,7 @@ type Machine struct {
 	Notes []string
 
 	root        *element
+	graph       machineGraph
 	opts        Options
 	sourceNotes []string // the Notes that cannot be derived from root
 	nearest     func() [][]*NIC

@@ -159,18 +159,17 @@ func (m *Machine) Route(from, to *Node) Path {
 // explore searches breadth first from start, and returns the link by which it
 // first reached each node.
 func (m *Machine) explore(start *Node) []*Link {
-	g := machineGraph(m.Nodes)
-	arrivals := make([]*Link, len(g))
+	arrivals := make([]*Link, len(m.Nodes))
 	search := traverse.BreadthFirst{Traverse: func(e graph.Edge) bool {
-		from, to := g[e.From().ID()], g[e.To().ID()]
+		from, to := m.Nodes[e.From().ID()], m.Nodes[e.To().ID()]
 		if to == start || arrivals[to.id] != nil || to.Kind == NVSwitchKind ||
 			from.Kind == GPUKind && (from != start || to.Kind == GPUKind) {
 			return false
 		}
-		arrivals[to.id] = g.fastest(from.ID(), to.ID())
+		arrivals[to.id] = m.graph.fastest(from.ID(), to.ID())
 		return true
 	}}
-	search.Walk(g, start, nil)
+	search.Walk(m.graph, start, nil)
 	return arrivals
 }
 

@@ -71,15 +71,15 @@ func busID(pci nvml.PciInfo) string {
 	return string(id)
 }
 
-// describe needs the bus id and the UUID. The rest may be unsupported.
+// describe needs only the UUID. A sandbox may withhold the rest, even the bus id.
 func describe(device nvml.Device) (topo.GPUInfo, nvml.Return) {
-	pci, ret := device.GetPciInfo()
+	uuid, ret := device.GetUUID()
 	if ret != nvml.SUCCESS {
 		return topo.GPUInfo{}, ret
 	}
-	info := topo.GPUInfo{BusID: busID(pci)}
-	if info.UUID, ret = device.GetUUID(); ret != nvml.SUCCESS {
-		return topo.GPUInfo{}, ret
+	info := topo.GPUInfo{UUID: uuid}
+	if pci, ret := device.GetPciInfo(); ret == nvml.SUCCESS {
+		info.BusID = busID(pci)
 	}
 	if major, minor, ret := device.GetCudaComputeCapability(); ret == nvml.SUCCESS {
 		info.SM = major*10 + minor
