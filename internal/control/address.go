@@ -84,9 +84,10 @@ func prefer(addrs [][]byte, proven map[string]bool) [][]byte {
 func validMember(m *pb.Member) bool {
 	const maxName = 64
 	malformed := func(a []byte) bool { return len(a) != net.IPv4len && len(a) != net.IPv6len }
+	notBase32 := func(r rune) bool { return (r < 'A' || r > 'Z') && (r < '2' || r > '7') }
 	name := m.GetName()
-	return name != "" && len(name) <= maxName && name == printable(name) && m.GetPort() <= math.MaxUint16 &&
-		len(m.GetCard()) <= MaxCard && !slices.ContainsFunc(m.GetAddrs(), malformed)
+	return name != "" && len(name) <= maxName && !strings.ContainsFunc(name, notBase32) &&
+		m.GetPort() <= math.MaxUint16 && len(m.GetCard()) <= MaxCard && !slices.ContainsFunc(m.GetAddrs(), malformed)
 }
 
 func (p *Plane) addrsOf(rank int) []netip.Addr {

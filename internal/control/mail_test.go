@@ -95,6 +95,7 @@ func TestGatherFailsEverywhereWithoutARank(t *testing.T) {
 }
 
 func TestAbort(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 20)
 	ctx := testContext(t)
 	waiting := make(chan error, 1)

@@ -109,6 +109,7 @@ func (c *child) freeze() {
 }
 
 func TestKilledRankFailsEverySurvivor(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct {
 		size, victim int
 		leavers      []int
@@ -136,6 +137,7 @@ func TestKilledRankFailsEverySurvivor(t *testing.T) {
 }
 
 func TestLossDuringJoin(t *testing.T) {
+	t.Parallel()
 	for _, victim := range []int{0, 2} {
 		for _, s := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
 			t.Run(fmt.Sprint("rank ", victim, " ", s), func(t *testing.T) {
@@ -182,6 +184,7 @@ func TestPauseIsSurvivedAndRoutedRound(t *testing.T) {
 }
 
 func TestFrozenRankIsLostAndBlamesNobodyElse(t *testing.T) {
+	t.Parallel()
 	for _, othersExit := range []bool{false, true} {
 		t.Run(fmt.Sprint("others exit: ", othersExit), func(t *testing.T) {
 			t.Parallel()
@@ -218,4 +221,19 @@ func TestSuspendedJobGoesOn(t *testing.T) {
 	}
 	children[1].signal(syscall.SIGKILL)
 	children[0].want("failed rank 1: lost: its connection broke")
+}
+
+func TestJobClosesWhileARankIsPaused(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, 7)
+	c := j.startWithChild(t, 3)
+	c.freeze()
+	pause := time.After(3 * time.Second)
+	j.close(j.ranks()...)
+	<-pause
+	c.signal(syscall.SIGCONT)
+	j.wantHealthy()
+	if len(c.lines) > 0 {
+		t.Fatal(<-c.lines)
+	}
 }
