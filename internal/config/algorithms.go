@@ -32,9 +32,43 @@ func (set Algorithms) Has(a Algorithms) bool { return set&a == a }
 // String returns the set as NCCL_ALGO takes it, such as "Ring,Tree".
 func (set Algorithms) String() string { return setNames(uint8(set), algorithmNames) }
 
-// applyAlgo parses "[list];collective:list;...". A later part replaces an
+// Protocols is a set of the ways in which kernels frame their messages.
+type Protocols uint8
+
+// The protocols, which NCCL calls LL and Simple.
+const (
+	Lines Protocols = 1 << iota
+	Bulk
+
+	AllProtocols = Lines | Bulk
+)
+
+// Has reports whether the set holds all of p.
+func (set Protocols) Has(p Protocols) bool { return set&p == p }
+
+// vocabulary is the words of a setting in the grammar of NCCL_ALGO.
+type vocabulary struct {
+	noun    string
+	names   []string // by bit
+	aliases map[string]uint8
+	foreign []string // what only NCCL has
+	want    string
+}
+
+var (
+	algorithmWords = vocabulary{
+		noun: "algorithm", names: algorithmNames, aliases: map[string]uint8{"direct": uint8(Direct)},
+		foreign: ncclOnlyAlgorithms, want: "Ring, Tree, Direct, OneShot, TwoShot",
+	}
+	protocolWords = vocabulary{noun: "protocol", names: []string{"LL", "Simple"}, foreign: []string{"LL128"}, want: "LL, Simple"}
+)
+
+func applyAlgo(c *Config, v Value) error  { return algorithmWords.apply(c, v, (*uint8)(&c.AllReduce)) }
+func applyProto(c *Config, v Value) error { return protocolWords.apply(c, v, (*uint8)(&c.Protocols)) }
+
+// apply parses "[list];collective:list;...". A later part replaces an
 // earlier one for its collective.
-func applyAlgo(c *Config, v Value) error {
+func (w *vocabulary) apply(c *Config, v Value, set *uint8) error {
 	var passedOver []string
 	for i, part := range strings.Split(v.Text, ";") {
 		if strings.TrimSpace(part) == "" {
@@ -44,54 +78,55 @@ func applyAlgo(c *Config, v Value) error {
 		collective = strings.TrimSpace(collective)
 		switch {
 		case !named && i > 0:
-			return fmt.Errorf("%q lacks a collective: only the first list may; separate algorithms with commas", part)
+			return fmt.Errorf("%q lacks a collective: only the first list may; separate %ss with commas", part, w.noun)
 		case !named:
 			collective, list = "AllReduce", part
 		case indexFold(collectiveNames, collective) < 0:
 			return fmt.Errorf("unknown collective %q: want one of %s", collective, strings.Join(collectiveNames, ", "))
 		}
-		allowed, foreign, err := parseAlgorithmList(list)
+		allowed, foreign, err := w.parseList(list)
 		if err != nil {
 			return err
 		}
 		if strings.EqualFold(collective, "AllReduce") {
-			c.AllReduce, passedOver = allowed, foreign
+			*set, passedOver = allowed, foreign
 		}
 	}
 	if passedOver != nil {
-		c.notef("%v: goccl has no %s; AllReduce chooses from %v", v, strings.Join(passedOver, " or "), c.AllReduce)
+		c.notef("%v: goccl has no %s; AllReduce chooses from %v", v, strings.Join(passedOver, " or "), setNames(*set, w.names))
 	}
 	return nil
 }
 
-// parseAlgorithmList returns what a list allows, and the algorithms it asks
+// parseList returns what a list allows, and the names it asks
 // for that only NCCL has. A list of nothing but those allows everything.
-func parseAlgorithmList(list string) (allowed Algorithms, foreign []string, err error) {
+func (w *vocabulary) parseList(list string) (allowed uint8, foreign []string, err error) {
+	all := uint8(1)<<len(w.names) - 1
 	list, inverted := strings.CutPrefix(strings.TrimSpace(list), "^")
 	for _, name := range splitList(list) {
 		if inverted {
 			name = strings.TrimPrefix(name, "^")
 		}
-		switch i := indexFold(algorithmNames, name); {
+		switch i := indexFold(w.names, name); {
 		case i >= 0:
 			allowed |= 1 << i
-		case strings.EqualFold(name, "Direct"):
-			allowed |= Direct
-		case indexFold(ncclOnlyAlgorithms, name) >= 0:
+		case w.aliases[strings.ToLower(name)] != 0:
+			allowed |= w.aliases[strings.ToLower(name)]
+		case indexFold(w.foreign, name) >= 0:
 			foreign = append(foreign, name)
 		default:
-			return 0, nil, fmt.Errorf("unknown algorithm %q: want any of Ring, Tree, Direct, OneShot, TwoShot", name)
+			return 0, nil, fmt.Errorf("unknown %s %q: want any of %s", w.noun, name, w.want)
 		}
 	}
 	switch {
 	case allowed == 0 && foreign == nil:
-		return 0, nil, errors.New("a list names no algorithm")
-	case inverted && allowed == AllAlgorithms:
-		return 0, nil, errors.New("excludes every algorithm")
+		return 0, nil, errors.New("a list names no " + w.noun)
+	case inverted && allowed == all:
+		return 0, nil, errors.New("excludes every " + w.noun)
 	case inverted:
-		return AllAlgorithms &^ allowed, nil, nil
+		return all &^ allowed, nil, nil
 	case allowed == 0:
-		return AllAlgorithms, foreign, nil
+		return all, foreign, nil
 	}
 	return allowed, foreign, nil
 }

@@ -86,7 +86,7 @@ func TestPrecedence(t *testing.T) {
 }
 
 func TestLoadNotesWhatItPassesOver(t *testing.T) {
-	t.Setenv("HOME", filepath.Dir(writeConf(t, "NCCL_PROTO=LL\nGOCCL_TOKN=hunter2\n")))
+	t.Setenv("HOME", filepath.Dir(writeConf(t, "NCCL_BUFFSIZE=LL\nGOCCL_TOKN=hunter2\n")))
 	t.Setenv("NCCL_CONF_FILE", "")
 	t.Setenv("GOCCL_CONF_FILE", "")
 	t.Setenv("NCCL_NVLS_ENABLE", "0")
@@ -95,7 +95,7 @@ func TestLoadNotesWhatItPassesOver(t *testing.T) {
 		t.Fatal(err)
 	}
 	notes := strings.Join(c.Notes, "\n")
-	for name, want := range map[string]bool{"NCCL_PROTO": true, "NCCL_NVLS_ENABLE": true, "GOCCL_TOKN": true, "hunter2": false, "CONF_FILE": false} {
+	for name, want := range map[string]bool{"NCCL_BUFFSIZE": true, "NCCL_NVLS_ENABLE": true, "GOCCL_TOKN": true, "hunter2": false, "CONF_FILE": false} {
 		if strings.Contains(notes, name) != want {
 			t.Errorf("%s noted: want %v in\n%s", name, want, notes)
 		}

@@ -20,6 +20,7 @@ import (
 type Config struct {
 	Transports Transports // what the settings leave; WhyNot explains the rest
 	AllReduce  Algorithms // never empty
+	Protocols  Protocols  // never empty
 
 	HostID string // replaces the host's identity if set
 	CommID string // host:port of rank 0, or ""
@@ -73,6 +74,7 @@ func load(env source, userFile, systemFile string) (*Config, error) {
 	c := &Config{
 		Transports: AllTransports,
 		AllReduce:  AllAlgorithms,
+		Protocols:  AllProtocols,
 		Device:     -1,
 		Silence:    10 * time.Second,
 		CrossNIC:   2,

@@ -108,6 +108,11 @@ var settings = []Setting{
 		apply: applyAlgo,
 	},
 	{
+		Name: "NCCL_PROTO", Default: "by cost model",
+		Doc:   "How GPU kernels frame messages, in the grammar of `NCCL_ALGO`: `LL` (a flag in every word, for small calls) or `Simple`. Calls with wide partial results always use `Simple`.",
+		apply: applyProto,
+	},
+	{
 		Name: "GOCCL_DEVICE", Default: "by local rank",
 		Doc:   "The CUDA device of this rank, from 0.",
 		apply: field(func(c *Config) *int { return &c.Device }, intUpTo(math.MaxInt32)),

@@ -19,10 +19,11 @@ type Info struct {
 	Size     int
 	BufferID uint64 // never reused within the process
 	Mapped   bool   // the address has memory behind it
+	Plain    bool   // from cuMemAlloc, and so covered by EnablePeer
 }
 
 var pointerAttributes = [...]int32{
-	pointerMemoryType, pointerOrdinal, pointerIsManaged, pointerRangeStart, pointerRangeSize, pointerBufferID, pointerMapped,
+	pointerMemoryType, pointerOrdinal, pointerIsManaged, pointerRangeStart, pointerRangeSize, pointerBufferID, pointerMapped, pointerLegacyIPC,
 }
 
 // PointerInfo describes p, whoever allocated it.
@@ -31,8 +32,8 @@ func PointerInfo(p Ptr) (Info, error) {
 		return Info{}, err
 	}
 	// Each attribute gets a zeroed word, of which it fills the low 1, 4 or 8 bytes.
-	var memoryType, ordinal, managed, base, size, id, mapped uint64
-	values := [len(pointerAttributes)]*uint64{&memoryType, &ordinal, &managed, &base, &size, &id, &mapped}
+	var memoryType, ordinal, managed, base, size, id, mapped, plain uint64
+	values := [len(pointerAttributes)]*uint64{&memoryType, &ordinal, &managed, &base, &size, &id, &mapped, &plain}
 	// The driver does not promise to answer a thread that has no context.
 	result := cuPointerGetAttributes.run(anyContext.Load(), val(len(values)), ref(&pointerAttributes[0]), ref(&values[0]), val(p))
 	if err := cuPointerGetAttributes.check(result); err != nil {
@@ -43,7 +44,7 @@ func PointerInfo(p Ptr) (Info, error) {
 	}
 	return Info{
 		Ordinal: int(int32(ordinal)), Host: memoryType == memoryTypeHost, Managed: managed != 0,
-		Base: Ptr(base), Size: int(size), BufferID: id, Mapped: mapped != 0,
+		Base: Ptr(base), Size: int(size), BufferID: id, Mapped: mapped != 0, Plain: plain != 0,
 	}, nil
 }
 

@@ -263,7 +263,7 @@ API cuMemUnmap(uintptr_t address, size_t size) {
 }
 
 API cuPointerGetAttributes(unsigned count, const int* attributes, void** values, uintptr_t address) {
-  enum { kMemoryType = 2, kBufferID = 7, kIsManaged = 8, kOrdinal = 9, kStart = 11, kSize = 12, kIsMapped = 13 };
+  enum { kMemoryType = 2, kBufferID = 7, kIsManaged = 8, kOrdinal = 9, kLegacyIPC = 10, kStart = 11, kSize = 12, kIsMapped = 13 };
   enum { kHostMemory = 1, kDeviceMemory = 2, kNoDevice = -2 };
   Lock lock(state);
   auto* found = is_cuda_memory(address, 1) ? overlapping(address, 1) : nullptr;
@@ -273,6 +273,7 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** values,
     switch (attributes[i]) {
       case kMemoryType: store(!found ? 0 : range.kind == Kind::kRegistered ? kHostMemory : kDeviceMemory); break;
       case kBufferID: store(range.id); break;
+      case kLegacyIPC: store(found && range.kind == Kind::kAllocated); break;
       case kIsManaged: store(0); break;
       case kOrdinal: store(range.ordinal); break;
       case kStart: store(found ? found->first : 0); break;

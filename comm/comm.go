@@ -1,0 +1,136 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/control"
+	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/internal/planner"
+)
+
+// Comm is one rank's membership of a job. It takes one call at a time: a second
+// goroutine gets [ErrBusy]. Rank, Size, Err and Close may be called at any time.
+type Comm struct {
+	rank, size int
+	config     *config.Config
+	log        *slog.Logger
+	plane      *control.Plane
+	job        *planner.Job
+
+	// busy is held for a call, and by Close for good. It guards host and gpu.
+	busy    atomic.Bool
+	history history
+	// lastCall is the last call that every rank is still there for.
+	lastCall atomic.Uint64
+	engines  engine.Rank
+	host     hostSide
+	gpu      gpuSide
+
+	mu       sync.Mutex // guards the following
+	failure  error
+	departed struct {
+		rank int
+		at   time.Time
+	}
+	closed bool
+
+	endLife    context.CancelFunc // of engines.Life
+	background sync.WaitGroup
+	closeDone  chan struct{}
+}
+
+var (
+	errNilContext = refuse("the context is nil")
+	errNilComm    = refuse("the communicator is nil, or did not come from Init")
+)
+
+// Rank returns this rank's number, from 0.
+func (c *Comm) Rank() int { return c.rank }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return c.size }
+
+// acquire takes the communicator for a call. Release it with c.busy.Store(false).
+func (c *Comm) acquire(ctx context.Context) error {
+	switch {
+	case c == nil || c.size == 0:
+		return errNilComm
+	case ctx == nil:
+		return errNilContext
+	case c.engines.Aborted.Load():
+		return c.Err()
+	case !c.busy.CompareAndSwap(false, true):
+		if c.engines.Aborted.Load() {
+			return c.Err()
+		}
+		return ErrBusy
+	}
+	return nil
+}
+
+// begin counts a collective call, which from here on cannot be taken back.
+func (c *Comm) begin(ctx context.Context, sig signature) (seq uint64, err error) {
+	// Either this sees a departure, or heardDeparture sees the call.
+	if seq = c.history.add(sig); seq > c.lastCall.Load() {
+		return seq, c.departure()
+	}
+	return seq, ctx.Err()
+}
+
+// Close's share of a second for each thing that it waits for.
+const closeLimit = 300 * time.Millisecond
+
+// Close leaves the job and releases all but the memory of [Alloc] and
+// [AllocDevice]. It does not wait for other ranks, and those still finishing a
+// call that this rank has completed are not disturbed. A call in progress, or a
+// queued one that does not end at once, fails on every rank. Closing again does nothing.
+func (c *Comm) Close() error {
+	if c == nil || c.size == 0 {
+		return errNilComm
+	}
+	c.mu.Lock()
+	again := c.closed
+	c.closed = true
+	c.mu.Unlock()
+	if again {
+		<-c.closeDone
+		return nil
+	}
+	defer close(c.closeDone)
+
+	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
+	var err error
+	for !c.busy.CompareAndSwap(false, true) {
+		c.abort(interrupted, ErrClosed)
+		time.Sleep(100 * time.Microsecond)
+	}
+	device := c.gpu.engine.Load()
+	if device != nil && !device.Drain(closeLimit) {
+		c.abort(interrupted, ErrClosed)
+		err = errors.New("goccl: Close has cancelled calls that were still queued on the GPU")
+	}
+	c.stop(ErrClosed)
+
+	// The driver frees nothing while any kernel runs, even another rank's.
+	released := make(chan error, 1)
+	go func() { released <- c.gpu.close() }()
+	patience := time.NewTimer(2 * closeLimit)
+	defer patience.Stop()
+	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.engine.Close())
+	c.background.Wait()
+	select {
+	case gpuErr := <-released:
+		if gpuErr != nil {
+			err = errors.Join(err, fmt.Errorf("goccl: %w", gpuErr))
+		}
+	case <-patience.C:
+	}
+	return err
+}

@@ -1,0 +1,47 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/internal/planner"
+)
+
+// Route says how a call runs.
+type Route struct {
+	// Algorithm is the plan's name, such as "TwoShot" or "Ring".
+	Algorithm string
+	// Transports are those of this rank's links so far: "p2p", "shm" or "tcp".
+	Transports []string
+}
+
+// Explain says how an AllReduce of b would run. It involves no other rank. For
+// device memory, the communicator must have made a device call.
+func (c *Comm) Explain(b Buffer, op Op) (Route, error) {
+	if err := checkReduction(b, b, op); err != nil {
+		return Route{}, err
+	}
+	if err := c.acquire(context.Background()); err != nil {
+		return Route{}, err
+	}
+	defer c.busy.Store(false)
+	var chooser *planner.Planner
+	var links []engine.Traffic
+	switch {
+	case !b.OnDevice():
+		chooser, links = c.hostPlanner(), c.host.engine.Traffic()
+	case c.gpu.planner != nil:
+		chooser, links = c.gpu.planner, c.gpu.engine.Load().Links()
+	default:
+		return Route{}, refuse("the ranks' GPUs are unknown until the first device call")
+	}
+	route := Route{Algorithm: chooser.Options[chooser.Choose(max(1, b.count), b.Type(), op).Option].Plan.Name}
+	slices.SortFunc(links, func(a, b engine.Traffic) int { return cmp.Compare(a.Transport, b.Transport) })
+	for _, link := range links {
+		route.Transports = append(route.Transports, link.Transport.String())
+	}
+	route.Transports = slices.Compact(route.Transports)
+	return route, nil
+}

@@ -1,0 +1,25 @@
+package comm
+
+import (
+	"context"
+
+	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/engine"
+)
+
+// WithSettings stands in for the environment, so that the ranks of one process can differ.
+func WithSettings(env map[string]string) (Option, error) {
+	cfg, err := config.Parse(func(name string) (string, bool) {
+		value, set := env[name]
+		return value, set
+	})
+	return func(o *options) { o.config = cfg }, err
+}
+
+// Traffic describes the links for one kind of memory.
+func (c *Comm) Traffic(ctx context.Context, device bool) ([]engine.Traffic, error) {
+	if device {
+		return c.gpu.engine.Load().Traffic(ctx)
+	}
+	return c.host.engine.Traffic(), nil
+}

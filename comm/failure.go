@@ -1,0 +1,134 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goccl/goccl/internal/control"
+	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/transport"
+)
+
+// verdictLimit is how long a rank that has only seen a symptom, such as a
+// closed socket, waits to hear the cause.
+const verdictLimit = 500 * time.Millisecond
+
+// Err returns the error that ended the communicator, or nil while it works.
+// Call it after waiting for queued calls by other means than [Queue.Wait].
+func (c *Comm) Err() error {
+	if c == nil || c.size == 0 {
+		return errNilComm
+	}
+	if device := c.gpu.engine.Load(); device != nil && !c.engines.Aborted.Load() {
+		if err := device.Fault(); err != nil {
+			return c.fail(context.Background(), err)
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return ErrClosed
+	}
+	return c.failure
+}
+
+// stop ends this rank's waits. The first error sticks.
+func (c *Comm) stop(err error) {
+	c.mu.Lock()
+	if c.failure == nil {
+		c.failure = err
+	}
+	c.mu.Unlock()
+	c.engines.Aborted.Store(true)
+	c.endLife()
+	if device := c.gpu.engine.Load(); device != nil {
+		device.Abort()
+	}
+}
+
+// abort fails the job: here with err, and elsewhere with cause. Peers hear the
+// cause before this rank's kernels let go, which they would take for a symptom.
+func (c *Comm) abort(cause control.Cause, err error) {
+	c.mu.Lock()
+	if c.failure == nil {
+		c.failure = err
+	}
+	c.mu.Unlock()
+	c.plane.Abort(cause)
+	c.stop(err)
+}
+
+func (c *Comm) heardFailure(cause control.Cause) { c.stop(errorOf(cause)) }
+
+func (c *Comm) heardDeparture(rank int, calls uint64) {
+	c.mu.Lock()
+	if calls < c.lastCall.Load() {
+		c.departed.rank, c.departed.at = rank, time.Now()
+		c.lastCall.Store(calls)
+	}
+	c.mu.Unlock()
+	// Every rank hears of a departure, so none needs to be told of this.
+	if c.history.calls.Load() > calls {
+		c.stop(errorOf(c.departure()))
+	}
+}
+
+func (c *Comm) departure() control.Cause {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	text := fmt.Sprintf("it closed its communicator after %d calls, and another was made", c.lastCall.Load())
+	return control.Cause{Reason: control.Closed, Rank: c.departed.rank, Text: text}
+}
+
+// fail ends the job because of err, and returns the job's first cause.
+func (c *Comm) fail(ctx context.Context, err error) error {
+	if !c.engines.Aborted.Load() {
+		cause := c.diagnose(ctx, err)
+		local := errorOf(cause)
+		if cause.Rank == c.rank && cause.Reason != control.Mismatch {
+			if custom := context.Cause(ctx); custom != nil && !errors.Is(err, custom) {
+				err = fmt.Errorf("%w: %w", err, custom)
+			}
+			local = &RankError{c.rank, err}
+		}
+		c.abort(cause, local)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failure
+}
+
+func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {
+	cause := control.Cause{Reason: control.Broken, Rank: c.rank, Text: err.Error()}
+	var link *engine.LinkError
+	switch {
+	case errors.As(err, &cause):
+	case ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx))):
+		cause.Reason = control.Cancelled
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			cause.Reason = control.DeadlineExceeded
+		}
+	case errors.Is(err, transport.ErrTag) && errors.As(err, &link):
+		cause.Reason = control.Mismatch
+		if cause.Text, _ = c.compare(link.Peer, 0); cause.Text == "" {
+			cause.Text = fmt.Sprintf("rank %d got data of another call from rank %d", c.rank, link.Peer)
+		}
+	case errors.As(err, &link):
+		cause.Rank, cause.Text = link.Peer, fmt.Sprintf("its link to rank %d failed: %v", c.rank, link.Err)
+		c.awaitVerdict()
+	case errors.Is(err, engine.ErrRevoked):
+		if c.history.calls.Load() >= c.lastCall.Load() {
+			cause = c.departure()
+		}
+		c.awaitVerdict()
+	}
+	return cause
+}
+
+func (c *Comm) awaitVerdict() {
+	ctx, cancel := context.WithTimeout(c.engines.Life, verdictLimit)
+	defer cancel()
+	<-ctx.Done()
+}

@@ -1,0 +1,145 @@
+package comm
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+type callKind uint8
+
+const (
+	kindBarrier callKind = iota + 1
+	kindAllReduce
+)
+
+// signature is what all ranks must agree on about a call: its count, below its
+// kind, memory, op and type.
+type signature uint64
+
+const countBits = 49
+
+func sign(kind callKind, b Buffer, op Op) signature {
+	s := signature(kind)<<10 | signature(op)<<5 | signature(b.Type())
+	if b.OnDevice() {
+		s |= 1 << 9
+	}
+	return s<<countBits | signature(b.count)
+}
+
+func (s signature) String() string {
+	count, rest := uint64(s)&(1<<countBits-1), s>>countBits
+	if callKind(rest>>10) == kindBarrier {
+		return "Barrier"
+	}
+	memory := Buffer{about: about{device: rest>>9&1 != 0}}.memory()
+	return fmt.Sprintf("AllReduce(%v of %d %v in %s memory)", Op(rest>>5&15), count, DataType(rest&31), memory)
+}
+
+// hash spreads a signature's bits over a word. No two signatures share one.
+func (s signature) hash() uint64 {
+	x := uint64(s)
+	x = (x ^ x>>32) * 0xd6e8feb86659fd93
+	x = (x ^ x>>32) * 0xd6e8feb86659fd93
+	return x ^ x>>32
+}
+
+// tag is what a call's messages carry: the signature and the plan.
+func (s signature) tag(option int) uint64 { return s.hash() + uint64(option) }
+
+// run is a series of equal calls, which lasts until the next run starts.
+type run struct {
+	First     uint64
+	Signature signature
+}
+
+// keptRuns exceeds the calls that a stream queues before it blocks.
+const keptRuns = 4096
+
+// history is a rank's latest calls, numbered from 1. The calling goroutine
+// writes it; peers ask for it when they have waited long.
+type history struct {
+	calls  atomic.Uint64
+	latest signature
+
+	mu   sync.Mutex
+	runs [keptRuns]run
+	next int // runs ever started
+}
+
+func (h *history) add(sig signature) uint64 {
+	seq := h.calls.Load() + 1
+	if sig != h.latest {
+		h.latest = sig
+		h.mu.Lock()
+		h.runs[h.next%keptRuns] = run{seq, sig}
+		h.next++
+		h.mu.Unlock()
+	}
+	h.calls.Store(seq)
+	return seq
+}
+
+// record is a copy of the end of a history.
+type record struct {
+	calls uint64
+	runs  []run // oldest first
+}
+
+// since returns the calls after the given one, as far as they are kept.
+func (h *history) since(seq uint64) record {
+	r := record{calls: h.calls.Load()}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for i := h.next - 1; i >= max(0, h.next-keptRuns); i-- {
+		if r.runs = append(r.runs, h.runs[i%keptRuns]); h.runs[i%keptRuns].First <= seq+1 {
+			break
+		}
+	}
+	slices.Reverse(r.runs)
+	return r
+}
+
+func question(since uint64) []byte { return binary.LittleEndian.AppendUint64(nil, since) }
+
+func (h *history) answer(question []byte) []byte {
+	if len(question) != 8 {
+		return nil
+	}
+	r := h.since(binary.LittleEndian.Uint64(question))
+	reply, _ := binary.Append(binary.LittleEndian.AppendUint64(nil, r.calls), binary.LittleEndian, r.runs) // fixed-size values cannot fail
+	return reply
+}
+
+func parseRecord(reply []byte) (record, error) {
+	if len(reply) < 8 {
+		return record{}, fmt.Errorf("a history of %d bytes", len(reply))
+	}
+	r := record{calls: binary.LittleEndian.Uint64(reply), runs: make([]run, (len(reply)-8)/binary.Size(run{}))}
+	_, err := binary.Decode(reply[8:], binary.LittleEndian, r.runs)
+	return r, err
+}
+
+// firstDifference finds the first call that both records hold and that differs.
+func firstDifference(a, b record) (seq uint64, x, y signature, found bool) {
+	for len(a.runs) > 0 && len(b.runs) > 0 {
+		seq = max(a.runs[0].First, b.runs[0].First)
+		switch x, y = a.runs[0].Signature, b.runs[0].Signature; {
+		case len(a.runs) > 1 && a.runs[1].First <= seq:
+			a.runs = a.runs[1:]
+		case len(b.runs) > 1 && b.runs[1].First <= seq:
+			b.runs = b.runs[1:]
+		case seq > min(a.calls, b.calls):
+			return 0, 0, 0, false
+		case x != y:
+			return seq, x, y, true
+		case len(b.runs) == 1 || len(a.runs) > 1 && a.runs[1].First < b.runs[1].First:
+			a.runs = a.runs[1:]
+		default:
+			b.runs = b.runs[1:]
+		}
+	}
+	return 0, 0, 0, false
+}

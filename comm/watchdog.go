@@ -1,0 +1,129 @@
+package comm
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/goccl/goccl/internal/control"
+)
+
+const (
+	watchEvery = 200 * time.Millisecond
+	// A wait is first looked into after firstInquiry, and then ever more rarely:
+	// a rank that arrives late and disagrees makes its own inquiry.
+	firstInquiry = 400 * time.Millisecond
+	rareInquiry  = 5 * time.Second
+	lateAfter    = 30 * time.Second
+)
+
+// watch looks for what a waiting call cannot see: ranks that disagree may have
+// chosen different plans and never meet, and a queued call has no waiter.
+func (c *Comm) watch() {
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	w := watchdog{Comm: c, agreed: map[int]uint64{}}
+	for {
+		select {
+		case <-c.engines.Life.Done():
+			return
+		case now := <-ticker.C:
+			w.checkDevice(now)
+			w.checkPeers(now)
+		}
+	}
+}
+
+type watchdog struct {
+	*Comm
+	agreed map[int]uint64 // by peer, the calls known to match ours
+	// The oldest call that may be waiting, and since when.
+	seq     uint64
+	since   time.Time
+	inquiry time.Duration
+	warned  bool
+}
+
+func (w *watchdog) checkDevice(now time.Time) {
+	device := w.gpu.engine.Load()
+	if device == nil || w.Err() != nil {
+		return
+	}
+	// Replays of a graph are not counted, so one may wait for a rank that has left.
+	w.mu.Lock()
+	departed := w.departed.at
+	w.mu.Unlock()
+	if !departed.IsZero() && now.Sub(departed) > w.config.Silence {
+		device.Abort()
+	}
+}
+
+func (w *watchdog) checkPeers(now time.Time) {
+	next := (w.rank + 1) % w.size
+	seq := w.history.calls.Load()
+	// Wherever ranks disagree, two that follow each other do.
+	peers := []int{next}
+	if queued := w.gpu.lastQueued.Load(); queued > w.agreed[next] {
+		seq = w.agreed[next] + 1
+	} else if w.busy.Load() {
+		peers = slices.Compact(append(peers, int(w.engines.Awaited.Load())))
+	} else {
+		seq = 0
+	}
+	if seq != w.seq {
+		w.seq, w.since, w.inquiry, w.warned = seq, now, firstInquiry, false
+	}
+	waited := now.Sub(w.since)
+	if seq == 0 || waited < w.inquiry {
+		return
+	}
+	w.inquiry += min(w.inquiry, rareInquiry)
+	for _, peer := range peers {
+		if peer != w.rank {
+			w.inquire(peer, seq, waited)
+		}
+	}
+}
+
+func (w *watchdog) inquire(peer int, seq uint64, waited time.Duration) {
+	difference, calls := w.compare(peer, w.agreed[peer])
+	if difference != "" {
+		cause := control.Cause{Reason: control.Mismatch, Rank: w.rank, Text: difference}
+		w.abort(cause, errorOf(cause))
+		return
+	}
+	if calls < 0 {
+		return
+	}
+	if w.agreed[peer] = uint64(calls); uint64(calls) < seq && waited >= lateAfter && !w.warned {
+		w.warned = true
+		w.log.Warn(fmt.Sprintf("rank %d is alive but has not made call %d; rank %d has waited %v for it",
+			peer, seq, w.rank, waited.Round(time.Second)))
+	}
+}
+
+// compare describes the first call after since on which a peer disagrees with
+// us. If there is none, it returns how many calls both have made, or -1 if the
+// peer did not answer.
+func (c *Comm) compare(peer int, since uint64) (difference string, agreed int64) {
+	ctx, cancel := context.WithTimeout(c.engines.Life, verdictLimit)
+	defer cancel()
+	reply, err := c.plane.Ask(ctx, peer, question(since))
+	if err != nil {
+		return "", -1
+	}
+	theirs, err := parseRecord(reply)
+	if err != nil {
+		return "", -1
+	}
+	ours := c.history.since(since)
+	seq, x, y, found := firstDifference(ours, theirs)
+	if !found {
+		return "", int64(min(ours.calls, theirs.calls))
+	}
+	if peer < c.rank {
+		return fmt.Sprintf("call %d is %v on rank %d, but %v on rank %d", seq, y, peer, x, c.rank), 0
+	}
+	return fmt.Sprintf("call %d is %v on rank %d, but %v on rank %d", seq, x, c.rank, y, peer), 0
+}

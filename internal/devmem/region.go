@@ -1,0 +1,99 @@
+// Package devmem provides device memory that other processes can map. The
+// driver keeps such memory alive until its last mapping has gone, so neither
+// end can pull it from under the other's kernel.
+package devmem
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goccl/goccl/internal/cuda"
+)
+
+// Region is an allocation that peers may map.
+type Region struct {
+	ID uint64 // never reused
+	*cuda.Shared
+
+	mu       sync.Mutex
+	watchers map[*func()]struct{}
+}
+
+// ErrNotAllocated is Free's answer to memory that Alloc did not return.
+var ErrNotAllocated = errors.New("the buffer does not start an allocation of AllocDevice, or is already freed")
+
+var (
+	lastID    atomic.Uint64
+	regionsMu sync.RWMutex
+	regions   = map[cuda.Ptr]*Region{}
+)
+
+// Alloc returns at least size bytes, which stay valid until Free.
+func Alloc(d *cuda.Device, size int) (*Region, error) {
+	shared, err := d.NewShared(size)
+	if err != nil {
+		return nil, err
+	}
+	r := &Region{ID: lastID.Add(1), Shared: shared, watchers: map[*func()]struct{}{}}
+	regionsMu.Lock()
+	defer regionsMu.Unlock()
+	regions[r.Ptr] = r
+	return r, nil
+}
+
+// Find returns the region that starts at base, or nil.
+func Find(base cuda.Ptr) *Region {
+	regionsMu.RLock()
+	defer regionsMu.RUnlock()
+	return regions[base]
+}
+
+// Free releases the region that starts at base.
+func Free(base cuda.Ptr) error {
+	regionsMu.Lock()
+	r := regions[base]
+	delete(regions, base)
+	regionsMu.Unlock()
+	if r == nil {
+		return ErrNotAllocated
+	}
+	r.mu.Lock()
+	watchers := r.watchers
+	r.watchers = nil
+	r.mu.Unlock()
+	for f := range watchers {
+		(*f)()
+	}
+	return r.Close()
+}
+
+// OnFree has f called when r is freed, unless stop is called first.
+func (r *Region) OnFree(f func()) (stop func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.watchers != nil {
+		r.watchers[&f] = struct{}{}
+	}
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.watchers, &f)
+	}
+}
+
+// Export returns a file that another process can pass to Import.
+func Export(s *cuda.Shared) (*os.File, error) {
+	fd, err := s.Export()
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "goccl device memory"), nil
+}
+
+// Import maps what a peer exported, and closes the file.
+func Import(d *cuda.Device, file *os.File, size int) (*cuda.Shared, error) {
+	defer file.Close()
+	return d.Import(int(file.Fd()), size)
+}

@@ -1,0 +1,125 @@
+// Package engine runs plans. Host runs them on the calling goroutine, and
+// Device hands them to a kernel. Each belongs to one rank, and takes one call
+// at a time.
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/spin"
+	"github.com/goccl/goccl/kernels"
+	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/transport"
+)
+
+// Rank is what both engines need to know of their rank.
+type Rank struct {
+	Size    int
+	Chooser *transport.Chooser
+	// Pair describes the way to a peer, for the link that topic names.
+	Pair  func(peer int, topic string) *transport.Pair
+	Crowd spin.Crowd
+
+	// Aborted ends every wait. It is never cleared. Life ends soon after it
+	// is set, for the waits that do not poll.
+	Aborted atomic.Bool
+	Life    context.Context
+	// Awaited is the peer that a call last slept for.
+	Awaited atomic.Int64
+}
+
+// Call is a collective apart from its buffers.
+type Call struct {
+	// Tag is the signature, which every message carries.
+	Tag   uint64
+	Type  kernels.Type
+	Op    kernels.Op
+	Shape plan.Shape
+}
+
+// ErrAborted is what a call returns once Rank.Aborted is set.
+var ErrAborted = errors.New("the call was aborted")
+
+// ErrRevoked says that a peer failed while it lent us its buffers.
+var ErrRevoked = errors.New("the peer has abandoned the call")
+
+// LinkError is a failure on the link to a peer. It wraps transport.ErrTag if
+// the peer is in another call.
+type LinkError struct {
+	Peer int
+	Err  error
+}
+
+func (e *LinkError) Error() string { return fmt.Sprintf("link to rank %d: %v", e.Peer, e.Err) }
+func (e *LinkError) Unwrap() error { return e.Err }
+
+// Traffic describes a link. It counts the payload that this rank's steps have
+// read from the peer and written to it, be it in messages or in lent buffers.
+type Traffic struct {
+	Peer          int
+	Transport     config.Transports
+	Read, Written uint64
+}
+
+// ended says why a wait must end, if it must.
+func (r *Rank) ended(ctx context.Context) error {
+	if r.Aborted.Load() {
+		return ErrAborted
+	}
+	return ctx.Err()
+}
+
+// await polls until done, for what nothing wakes us from.
+func (r *Rank) await(ctx context.Context, done func() (bool, error)) error {
+	for b := (spin.Backoff{Crowd: r.Crowd}); ; b.Pause() {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		if err := r.ended(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// connectAll dials all peers at once: in any one order, ranks would wait for
+// each other in a chain. It returns the links that were made, also on failure.
+func connectAll[L any](ctx context.Context, peers []int, dial func(ctx context.Context, peer int) (*L, error)) ([]*L, error) {
+	links := make([]*L, len(peers))
+	group, ctx := errgroup.WithContext(ctx)
+	for i, peer := range peers {
+		group.Go(func() (err error) {
+			links[i], err = dial(ctx, peer)
+			return err
+		})
+	}
+	return links, group.Wait()
+}
+
+// partners returns the peers to which a channel lends or from which it
+// borrows, once each. The relation is symmetric.
+func partners(steps plan.Channel) []int {
+	var peers []int
+	seen := map[int]bool{plan.Local: true}
+	for _, step := range steps {
+		for _, operands := range [][]plan.Operand{step.Srcs, step.Dsts} {
+			for _, o := range operands {
+				if lends(step, o) && !seen[o.Peer] {
+					seen[o.Peer] = true
+					peers = append(peers, o.Peer)
+				}
+			}
+		}
+	}
+	return peers
+}
+
+// lends reports whether an operand needs no message once buffers are exposed.
+func lends(step plan.Step, o plan.Operand) bool {
+	return step.Kind == plan.Lend || step.Kind == plan.Land || o.Buffer != plan.NoBuffer
+}

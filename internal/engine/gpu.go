@@ -1,0 +1,71 @@
+package engine
+
+import (
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/kernels"
+	"github.com/goccl/goccl/kernels/gpu"
+)
+
+// maxSharedBytes is the shared memory that a block gets without asking.
+const maxSharedBytes = 48 << 10
+
+// GPU is a device with the kernels loaded. It lasts as long as the process.
+type GPU struct {
+	*cuda.Device
+	// ResidentBlocks is how many blocks of any of the kernels run at once.
+	ResidentBlocks int
+	functions      map[string]cuda.Function
+}
+
+var (
+	gpusMu sync.Mutex
+	gpus   = map[int]*GPU{}
+)
+
+// OpenGPU loads all kernels at once: loading one later could wait for a kernel
+// that waits for us.
+func OpenGPU(ordinal int) (*GPU, error) {
+	gpusMu.Lock()
+	defer gpusMu.Unlock()
+	if g := gpus[ordinal]; g != nil {
+		return g, nil
+	}
+	device, err := cuda.Open(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	if device.Major < 7 {
+		return nil, fmt.Errorf("GPU %d (%s) is sm_%d%d; the kernels need sm_70 or later", ordinal, device.Name, device.Major, device.Minor)
+	}
+	module, err := device.Load(gpu.Image)
+	if err != nil {
+		return nil, fmt.Errorf("loading the kernels, which need a driver for CUDA 12 or later: %w", err)
+	}
+	g := &GPU{Device: device, ResidentBlocks: math.MaxInt, functions: map[string]cuda.Function{}}
+	for t := kernels.Int8; t.Valid(); t++ {
+		for op := kernels.Sum; op.Valid(); op++ {
+			for _, lines := range []bool{false, true} {
+				if err := g.load(module, gpu.KernelName(t, op, lines)); err != nil {
+					return nil, err
+				}
+			}
+		}
+	}
+	gpus[ordinal] = g
+	return g, nil
+}
+
+func (g *GPU) load(module cuda.Module, name string) error {
+	f, err := g.Function(module, name)
+	if err != nil {
+		return err
+	}
+	g.functions[name] = f
+	perSM, err := g.Occupancy(f, gpu.Threads, maxSharedBytes)
+	g.ResidentBlocks = min(g.ResidentBlocks, perSM*g.SMs)
+	return err
+}

@@ -1,0 +1,164 @@
+package hostmem
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Region is an allocation that peers may map. Its file ends with one more
+// page, in which they can see that it has been freed.
+type Region struct {
+	ID       uint64 // never 0, never reused
+	File     *os.File
+	mem      []byte
+	detached atomic.Bool
+	freed    atomic.Bool
+}
+
+// ErrNotAllocated is Free's answer to memory that Alloc did not return.
+var ErrNotAllocated = errors.New("the memory does not start an allocation of Alloc, or is already freed")
+
+var (
+	pageSize = os.Getpagesize()
+	lastID   atomic.Uint64
+
+	regionsMu sync.RWMutex
+	regions   []*Region // by address
+	// changes counts the changes to regions, so that a Finder can cache.
+	changes atomic.Uint64
+)
+
+// Alloc returns size zeroed bytes, which stay valid until Free.
+func Alloc(size int) ([]byte, error) {
+	if size > math.MaxInt-2*pageSize {
+		return nil, fmt.Errorf("%d bytes are more than the machine has", size)
+	}
+	file, err := NewFile(roundUp(size) + pageSize)
+	if err != nil {
+		return nil, err
+	}
+	mem, err := Map(file)
+	if err != nil {
+		file.Close()
+		return nil, err
+	}
+	regionsMu.Lock()
+	defer regionsMu.Unlock()
+	at, _ := search(Address(mem))
+	regions = slices.Insert(regions, at, &Region{ID: lastID.Add(1), File: file, mem: mem})
+	changes.Add(1)
+	return mem[:size:size], nil
+}
+
+// Free releases the allocation that b starts. Its pages go at once, although
+// peers drop their mappings only later.
+func Free(b []byte) error {
+	regionsMu.Lock()
+	at, found := search(Address(b))
+	if !found {
+		regionsMu.Unlock()
+		return ErrNotAllocated
+	}
+	r := regions[at]
+	regions = slices.Delete(regions, at, at+1)
+	changes.Add(1)
+	regionsMu.Unlock()
+
+	r.freed.Store(true)
+	freedWord(r.mem).Store(1)
+	err := unix.Fallocate(int(r.File.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(r.mem)-pageSize))
+	return errors.Join(err, Unmap(r.mem), r.File.Close())
+}
+
+func search(address uintptr) (int, bool) {
+	return slices.BinarySearchFunc(regions, address, func(r *Region, a uintptr) int { return cmp.Compare(Address(r.mem), a) })
+}
+
+func roundUp(n int) int { return (n + pageSize - 1) &^ (pageSize - 1) }
+
+func freedWord(mapping []byte) *atomic.Uint32 {
+	return &As[atomic.Uint32](mapping[len(mapping)-pageSize:])[0]
+}
+
+// Data returns the part of a peer's mapped region that holds its elements.
+func Data(mapping []byte) []byte { return mapping[:max(0, len(mapping)-pageSize)] }
+
+// FreedByOwner reports whether a peer's mapped region has been freed.
+func FreedByOwner(mapping []byte) bool {
+	return len(mapping) < pageSize || freedWord(mapping).Load() != 0
+}
+
+// Freed reports whether r has been freed.
+func (r *Region) Freed() bool { return r.freed.Load() }
+
+// Detached reports whether peers no longer see all of r.
+func (r *Region) Detached() bool { return r.detached.Load() }
+
+// Offset returns where b, which lies in r, starts.
+func (r *Region) Offset(b []byte) int { return int(Address(b) - Address(r.mem)) }
+
+// Detach moves the pages under b, with their contents, to memory that no peer
+// can write. A private mapping of the same file, once every page is copied,
+// does that without losing what other goroutines write meanwhile.
+func (r *Region) Detach(b []byte) error {
+	r.detached.Store(true)
+	start := r.Offset(b) &^ (pageSize - 1)
+	pages := r.mem[start:roundUp(r.Offset(b)+len(b))]
+	_, err := unix.MmapPtr(int(r.File.Fd()), int64(start), unsafe.Pointer(&pages[0]), uintptr(len(pages)),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED)
+	if err != nil {
+		return fmt.Errorf("moving a buffer to fresh pages: %w", err)
+	}
+	words := As[atomic.Uint32](pages)
+	for i := 0; i < len(words); i += pageSize / 4 {
+		words[i].Add(0)
+	}
+	return nil
+}
+
+// Finder looks up regions. It takes no lock while successive buffers lie in
+// the same region, or in the same gap between regions.
+type Finder struct {
+	changes    uint64
+	start, end uintptr
+	region     *Region
+}
+
+// Find returns the region that holds all of b, or nil.
+func (f *Finder) Find(b []byte) *Region {
+	address := Address(b)
+	if address < f.start || address >= f.end || f.changes != changes.Load() {
+		f.locate(address)
+	}
+	if f.region == nil || address+uintptr(len(b)) > f.end || f.region.Detached() {
+		return nil
+	}
+	return f.region
+}
+
+func (f *Finder) locate(address uintptr) {
+	regionsMu.RLock()
+	defer regionsMu.RUnlock()
+	*f = Finder{changes: changes.Load(), end: math.MaxUint}
+	next, _ := search(address + 1)
+	if next < len(regions) {
+		f.end = Address(regions[next].mem)
+	}
+	if next == 0 {
+		return
+	}
+	r := regions[next-1]
+	f.start = Address(r.mem) + uintptr(len(r.mem))
+	if address < f.start {
+		f.start, f.end, f.region = Address(r.mem), f.start, r
+	}
+}

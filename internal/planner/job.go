@@ -1,0 +1,121 @@
+// Package planner chooses how a call runs. It works only from facts that every
+// rank has, so all ranks choose alike without talking.
+package planner
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goccl/goccl/internal/config"
+)
+
+// Member is what a rank tells the others when it joins. Identities are hashes.
+type Member struct {
+	// Machine is the running kernel. Host is where shared memory is worth
+	// trying: a part of a machine, or whatever NCCL_HOSTID says.
+	Machine, Host, Process uint64
+	Nonce                  uint64 // tells apart the jobs of one process
+	CPUs                   unix.CPUSet
+	Transports             config.Transports
+	Algorithms             config.Algorithms
+	Protocols              config.Protocols
+}
+
+// GPU is what a rank tells the others at its first device call.
+type GPU struct {
+	UUID           [16]byte
+	ResidentBlocks int32
+	MaxBlocks      int32 // the user's cap, or 0
+	MPS            bool
+}
+
+// Job is the members by rank, and what follows from them.
+type Job struct {
+	Members []Member
+	// Hosts lists each host's ranks, in order of their first.
+	Hosts [][]int
+	// What all ranks allow.
+	Transports config.Transports
+	Algorithms config.Algorithms
+	Protocols  config.Protocols
+
+	processes int
+	crowding  map[uint64]float64 // ranks per core, by machine
+}
+
+// NewJob fails if the members' settings leave nothing to run.
+func NewJob(members []Member) (*Job, error) {
+	j := &Job{
+		Members: members, crowding: map[uint64]float64{},
+		Transports: config.AllTransports, Algorithms: config.AllAlgorithms, Protocols: config.AllProtocols,
+	}
+	hosts, processes, cpus := map[uint64]int{}, map[uint64]bool{}, map[uint64]*unix.CPUSet{}
+	for rank := range members {
+		m := &members[rank]
+		j.Transports, j.Algorithms, j.Protocols = j.Transports&m.Transports, j.Algorithms&m.Algorithms, j.Protocols&m.Protocols
+		if _, known := hosts[m.Host]; !known {
+			hosts[m.Host], j.Hosts = len(j.Hosts), append(j.Hosts, nil)
+		}
+		j.Hosts[hosts[m.Host]] = append(j.Hosts[hosts[m.Host]], rank)
+		processes[m.Process] = true
+		if cpus[m.Machine] == nil {
+			cpus[m.Machine] = new(unix.CPUSet)
+		}
+		for i, word := range m.CPUs {
+			cpus[m.Machine][i] |= word
+		}
+		j.crowding[m.Machine]++
+	}
+	for machine, set := range cpus {
+		j.crowding[machine] /= float64(max(1, set.Count()))
+	}
+	j.processes = len(processes)
+	if j.Algorithms == 0 {
+		return nil, errors.New("the ranks' NCCL_ALGO settings have no algorithm in common")
+	}
+	if j.Protocols == 0 {
+		return nil, errors.New("the ranks' NCCL_PROTO settings have no protocol in common")
+	}
+	return j, nil
+}
+
+// Size returns the number of ranks.
+func (j *Job) Size() int { return len(j.Members) }
+
+// Crowding returns the ranks per core on a rank's machine.
+func (j *Job) Crowding(rank int) float64 { return j.crowding[j.Members[rank].Machine] }
+
+// Expected returns the transport that two ranks will use if nothing is broken,
+// or 0 if the settings leave none.
+func (j *Job) Expected(a, b int, device bool) config.Transports {
+	x, y := &j.Members[a], &j.Members[b]
+	allowed := x.Transports & y.Transports
+	switch {
+	case x.Host == y.Host && allowed.Has(config.P2P) && (device || x.Process == y.Process):
+		return config.P2P
+	case x.Host == y.Host && allowed.Has(config.SHM):
+		return config.SHM
+	}
+	return allowed & config.TCP
+}
+
+// CarriesHostMemory reports whether the settings leave a host link for every pair.
+func (j *Job) CarriesHostMemory() bool {
+	return j.Size() == 1 || j.Transports.Has(config.TCP) ||
+		len(j.Hosts) == 1 && (j.Transports.Has(config.SHM) || j.Transports.Has(config.P2P) && j.processes == 1)
+}
+
+// Gated reports whether processes take turns on some GPU, so that no kernel may spin.
+func (j *Job) Gated(gpus []GPU) bool {
+	first := map[[16]byte]int{}
+	for rank, g := range gpus {
+		other, shared := first[g.UUID]
+		if !shared {
+			first[g.UUID] = rank
+		} else if j.Members[rank].Process != j.Members[other].Process && (!g.MPS || !gpus[other].MPS) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,181 @@
+package planner
+
+import (
+	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/kernels/gpu"
+	"github.com/goccl/goccl/plan"
+)
+
+// How messages are framed. The host has only bulk.
+const (
+	bulk = iota
+	lines
+	protocols
+)
+
+const (
+	us = 1e-6
+	gb = 1e9
+)
+
+// model is what differs between host and device memory.
+type model struct {
+	budget     int // bytes of scratch for all links of a rank
+	geometry   func(linkBytes int) gpu.Geometry
+	rates      func(rank, protocol int) plan.Rates
+	protocols  [protocols]bool
+	fixed      [protocols]float64 // seconds per call
+	laneBytes  int                // of a block, that justify one more lane
+	chunkBytes int                // the most that stays in cache
+}
+
+// Ports of plan.LinkRate.
+const (
+	localPort = iota
+	networkPort
+)
+
+// A rank's 64 MiB of host scratch hold its host links and, over tcp, both
+// directions of its device links.
+const (
+	hostBudget    = 22 << 20
+	relayedBudget = 20 << 20
+	deviceBudget  = 40 << 20
+)
+
+// network is the price of a socket, over loopback or between machines.
+func (j *Job) network(a, b int) plan.LinkRate {
+	if j.Members[a].Machine == j.Members[b].Machine {
+		return plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb, Port: networkPort}
+	}
+	return plan.LinkRate{Latency: 25 * us, Message: 2 * us, Bandwidth: 1.2 * gb, Port: networkPort}
+}
+
+// ForHost returns a rank's planner for host memory.
+func ForHost(j *Job, rank int) *Planner {
+	m := model{budget: hostBudget, protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: 256 << 10}
+	if len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0 && j.Crowding(0) <= 1 {
+		m.chunkBytes = 64 << 10
+	}
+	m.geometry = func(linkBytes int) gpu.Geometry {
+		// A socket has a slot to receive into, besides those that it sends from.
+		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(plan.Depth+1)&^(alignBytes-1)))}
+	}
+	m.rates = func(rank, _ int) plan.Rates {
+		// Where ranks outnumber cores, a hop waits for every other rank's turn.
+		crowding := max(1, j.Crowding(rank))
+		turns := (crowding - 1) * 1.5 * us
+		return plan.Rates{Step: 0.01 * us * crowding, Memory: 40 * gb / crowding, Link: func(peer int) plan.LinkRate {
+			link := plan.LinkRate{Latency: 0.1 * us, Message: 0.01 * us, Bandwidth: 30 * gb}
+			if j.Expected(rank, peer, false) == config.TCP {
+				link = j.network(rank, peer)
+			}
+			link.Latency, link.Message = link.Latency+turns, link.Message*crowding
+			return link
+		}}
+	}
+	return newPlanner(j, rank, m)
+}
+
+const (
+	// ownLanes leaves most of a GPU that a rank has to itself to the model.
+	ownLanes = 32
+	// stagedLanes fill PCIe.
+	stagedLanes = 16
+	// A lane's threads each take one line, or 16 bytes of bulk.
+	lineBytes = 16 * gpu.Threads
+	laneBytes = 16 * gpu.Threads
+)
+
+// Lanes returns the most thread blocks that a rank may launch. The kernels of
+// ranks that share a GPU wait for each other, so all must fit on it at once.
+func (j *Job) Lanes(gpus []GPU) int {
+	tenants := map[[16]byte]int{}
+	for _, g := range gpus {
+		tenants[g.UUID]++
+	}
+	lanes := int(gpus[0].ResidentBlocks)
+	for _, g := range gpus {
+		lanes = min(lanes, int(g.ResidentBlocks)/tenants[g.UUID])
+		if g.MaxBlocks > 0 {
+			lanes = min(lanes, int(g.MaxBlocks))
+		} else if tenants[g.UUID] == 1 {
+			lanes = min(lanes, ownLanes)
+		}
+	}
+	if j.Gated(gpus) { // no kernel waits
+		return max(1, lanes)
+	}
+	return lanes
+}
+
+// ForDevice returns a rank's planner for device memory. Lanes must not be 0.
+func ForDevice(j *Job, gpus []GPU, rank int) *Planner {
+	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
+	m := model{budget: deviceBudget, laneBytes: laneBytes, chunkBytes: 64 << 10}
+	m.protocols[lines] = j.Protocols.Has(config.Lines) && (!gated || !j.Protocols.Has(config.Bulk))
+	m.protocols[bulk] = j.Protocols.Has(config.Bulk)
+	m.fixed = [protocols]float64{bulk: 3 * us, lines: 3 * us}
+	if len(j.Hosts) > 1 || !j.Transports.Has(config.P2P) {
+		lanes, m.chunkBytes = min(lanes, stagedLanes), 256<<10
+	}
+	if len(j.Hosts) > 1 || j.Transports&(config.P2P|config.SHM) == 0 {
+		m.budget = relayedBudget
+	}
+	if gated { // every round costs a turn on the GPU
+		m.chunkBytes = m.budget
+	}
+	m.geometry = func(linkBytes int) gpu.Geometry { return deviceGeometry(linkBytes, lanes, m.chunkBytes) }
+	m.rates = func(rank, protocol int) plan.Rates { return j.deviceRates(gpus, gated, rank, protocol) }
+	return newPlanner(j, rank, m)
+}
+
+// deviceGeometry fits a link into linkBytes: by shorter slots, then by fewer
+// lanes, then by shorter lines.
+func deviceGeometry(linkBytes, lanes, chunkBytes int) gpu.Geometry {
+	least := gpu.Geometry{LineBytes: lineBytes, SlotBytes: laneBytes}
+	g := gpu.Geometry{Lanes: max(1, min(lanes, linkBytes/least.LaneStride())), LineBytes: lineBytes}
+	room := (linkBytes/g.Lanes - gpu.InboxBytes) / plan.Depth
+	if g.SlotBytes = min(chunkBytes, (room-lineBytes)/laneBytes*laneBytes); g.SlotBytes < laneBytes {
+		g.LineBytes = max(2*alignBytes, room/2&^(2*alignBytes-1))
+		g.SlotBytes = g.LineBytes
+	}
+	return g
+}
+
+func (j *Job) deviceRates(gpus []GPU, gated bool, rank, protocol int) plan.Rates {
+	tenants := 0.0
+	for _, g := range gpus {
+		if g.UUID == gpus[rank].UUID {
+			tenants++
+		}
+	}
+	r := plan.Rates{Step: 1.0 * us, Memory: 2500 * gb / tenants}
+	if protocol == lines {
+		r.Step = 0.7 * us
+	}
+	r.Link = func(peer int) plan.LinkRate {
+		link := plan.LinkRate{Latency: 1.5 * us, Bandwidth: 200 * gb}
+		switch j.Expected(rank, peer, true) {
+		case config.P2P:
+			if gpus[rank].UUID == gpus[peer].UUID {
+				link.Bandwidth = 5000 * gb / tenants
+			}
+			link.Mapped = protocol == bulk && !gated && j.Members[rank].Process == j.Members[peer].Process
+		case config.SHM:
+			link = plan.LinkRate{Latency: 4 * us, Bandwidth: 20 * gb / tenants}
+		default:
+			link = j.network(rank, peer)
+			link.Latency += 15 * us
+		}
+		if protocol == lines {
+			link.Latency, link.Bandwidth = link.Latency-1*us, link.Bandwidth/2
+		}
+		if gated {
+			link.Latency += 150 * us * tenants
+			link.Message += 20 * us
+		}
+		return link
+	}
+	return r
+}

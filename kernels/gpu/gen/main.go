@@ -1,0 +1,45 @@
+// Command gen compiles the device engine with nvcc and stamps the result.
+package main
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+
+	"github.com/goccl/goccl/kernels/gpu"
+)
+
+// Machine code for sm_X0 also runs on the later minor versions of X.
+var architectures = []int{70, 80, 90, 100, 120}
+
+func main() {
+	if err := generate(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func generate() error {
+	// A fused multiply-add would round differently from the host kernels.
+	args := []string{
+		"-fatbin", "-std=c++17", "-O3", "-fmad=false", "--threads=0", "-Wno-deprecated-gpu-targets",
+		"-Xfatbin=-compress-all", "-gencode=arch=compute_70,code=compute_70", "-o", "kernels.fatbin", "allreduce.cu",
+	}
+	for _, sm := range architectures {
+		args = append(args, fmt.Sprintf("-gencode=arch=compute_70,code=sm_%d", sm))
+	}
+	nvcc := exec.Command("nvcc", args...)
+	nvcc.Stdout, nvcc.Stderr = os.Stdout, os.Stderr
+	if err := nvcc.Run(); err != nil {
+		return fmt.Errorf("nvcc: %w", err)
+	}
+	image, err := os.ReadFile("kernels.fatbin")
+	if err != nil {
+		return err
+	}
+	stamp, err := gpu.Stamp(image)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile("kernels.stamp", []byte(stamp), 0o644)
+}

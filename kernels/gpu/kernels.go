@@ -1,0 +1,61 @@
+// Package gpu holds the device engine: its CUDA source, the compiled image,
+// and the layout of the memory that it shares with the host.
+//
+// After changing the source, run go generate with nvcc 12.8 or 12.9 on PATH.
+package gpu
+
+import (
+	"crypto/sha256"
+	"embed"
+	"fmt"
+	"io/fs"
+
+	"github.com/goccl/goccl/kernels"
+)
+
+//go:generate go run ./gen
+
+// Source is the CUDA C++ source.
+//
+//go:embed *.cu *.cuh
+var Source embed.FS
+
+// Image is a fat binary with machine code for sm_70 to sm_120, and PTX.
+//
+//go:embed kernels.fatbin
+var Image []byte
+
+// Threads is the size of a thread block.
+const Threads = 512
+
+// KernelName returns the kernel for a reduction, with messages in lines or in bulk.
+func KernelName(t kernels.Type, op kernels.Op, lines bool) string {
+	protocol, class, element := "bulk", op.String(), t.String()
+	if lines {
+		protocol = "lines"
+	}
+	switch {
+	case op == kernels.Min || op == kernels.Max:
+		class, element = "extreme", fmt.Sprint("float", 8*t.Size())
+	case op == kernels.Avg && t.Float():
+		class = "sum"
+	}
+	if !t.Float() {
+		element = fmt.Sprint("int", 8*t.Size())
+	}
+	return protocol + "_" + class + "_" + element
+}
+
+// Stamp ties an image to the source that it was built from.
+func Stamp(image []byte) (string, error) {
+	source := sha256.New()
+	err := fs.WalkDir(Source, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		text, err := Source.ReadFile(name)
+		fmt.Fprintf(source, "%s %d\n%s", name, len(text), text)
+		return err
+	})
+	return fmt.Sprintf("source %x\nimage %x\n", source.Sum(nil), sha256.Sum256(image)), err
+}

@@ -1,0 +1,31 @@
+package gpu
+
+import (
+	"os"
+	"testing"
+	"unsafe"
+)
+
+func TestImageIsCurrent(t *testing.T) {
+	want, err := Stamp(Image)
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, err := os.ReadFile("kernels.stamp")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if string(got) != want {
+		t.Errorf("kernels.fatbin is stale: run go generate ./kernels/gpu\nstamp:\n%swant:\n%s", got, want)
+	}
+	if len(Image) >= 8_000_000 {
+		t.Errorf("the image has %d bytes; the limit is 8 MB", len(Image))
+	}
+}
+
+// layout.cuh asserts the same sizes.
+func TestLayoutSizes(t *testing.T) {
+	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 184 || link != LinkBytes {
+		t.Errorf("Args has %d bytes and Link %d", args, link)
+	}
+}

@@ -1,0 +1,105 @@
+// What the host and the kernel share. layout.go mirrors and documents it.
+#pragma once
+#include "memory.cuh"
+
+constexpr u32 DEPTH = 4;
+
+enum : u32 {  // Args::flags
+  LINES = 1,
+  FENCED = 2,
+  COUNTED = 4,
+  NOTIFY = 8,
+  SRC_PEER_ACCESSIBLE = 16,
+  DST_PEER_ACCESSIBLE = 32,
+  EXPOSE = 64,
+};
+enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4 };  // Link::flags
+enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
+enum : u32 { NO_BUFFER, INPUT, OUTPUT };                       // Operand::buffer
+enum : u32 { ABORTED = 1, MISMATCH, OVERLAP };                 // Status::fault
+enum : u64 { ABORT = 1, ABANDON = 2 };                         // Status::abort
+enum : u32 { INT8 = 1, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+enum : u32 { SUM = 1, PROD, MIN, MAX, AVG };
+
+struct Header {
+  u64 tag;    // the call's signature above the low byte of the message's number
+  u64 bytes;  // on the wire, with bit 63 set for lines
+};
+
+struct Offer {
+  u64 tag, src, dst;  // each above the low byte of the offer's number
+  u64 pad;
+};
+
+// The start of one lane's inbox. Only the peer writes it.
+struct Inbox {
+  u64 credit;  // messages of ours that the peer has consumed
+  u64 pad0[15];
+  Header headers[DEPTH];
+  u64 pad1[8];
+  Offer offers[2];
+  u64 done;    // the last offer of ours that the peer has finished with
+  u64 closed;  // the peer has failed, and has taken its buffers back
+  u64 pad2[22];
+};
+
+struct alignas(16) Counters {
+  u32 sent, received, credit, offers;
+  u64 read, written;
+};
+
+struct alignas(16) Link {
+  Inbox *in, *out;
+  Counters n;
+  int rank;
+  u32 flags;
+  u32 lent;  // this launch: 1 << buffer for each of ours that the peer may use
+  u32 pad;
+  u64 peer[2];  // this launch: the peer's input and output, or 0
+};
+
+struct Operand {
+  int link;  // -1: local
+  u32 buffer, block;
+};
+
+struct Step {
+  u32 kind, block, lag, first_operand, srcs, dsts, wide, partial;
+};
+
+// A channel's code: this, then its steps, operands and partners.
+struct Program {
+  u32 steps, operands, partners, max_lag, mergeable, pad[3];
+};
+
+struct Status {  // in pinned host memory
+  u64 abort;
+  u64 pad0[15];
+  u64 done;
+  u64 fault;  // the peer's rank above the low byte
+};
+
+struct Lane {
+  u32 running, failed, pad[6];
+};
+
+struct Args {
+  char *src, *dst;
+  u64 count, block_len, tag;
+  u64 rounds, first_round;
+  const Program* programs;
+  Link* links;
+  Lane* lanes;
+  u32* finished;
+  Status* status;
+  const u64 *src_views, *dst_views;
+  u32 chunk_len, channels, program_bytes, cached_bytes;
+  u32 link_count, link_lanes, max_operands;
+  u32 slot_bytes, line_bytes;
+  u32 flags, finished_target;
+  u32 type, op, ranks, size, wide_size;
+  float scale;
+  u32 only_step;
+};
+
+static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 184, "layout.go differs");

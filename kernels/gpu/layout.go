@@ -1,0 +1,200 @@
+package gpu
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/goccl/goccl/plan"
+)
+
+// The structures below mirror layout.cuh. Addresses are the device's.
+
+// Args is a kernel's one parameter.
+type Args struct {
+	Src, Dst           uint64
+	Count, BlockLen    uint64 // elements, as in plan.Shape
+	Tag                uint64 // the call's signature; the low 56 bits are compared
+	Rounds, FirstRound uint64 // a round is one chunk for each lane of a channel
+	Programs           uint64 // one per channel, ProgramBytes apart
+	Links              uint64 // Link[LinkCount][LinkLanes]
+	Lanes              uint64 // LaneBytes of zeroed memory per lane
+	Finished           uint64 // a uint32 that counts the lanes of Counted launches
+	Status             uint64
+	// A view table has, per link, 1 + the distance from a buffer to the peer's
+	// mapping of it, or 0. The table's address may be 0 too.
+	SrcViews, DstViews uint64
+
+	ChunkLen, Channels        uint32
+	ProgramBytes, CachedBytes uint32 // CachedBytes is ProgramBytes if the code is copied to shared memory, else 0
+	LinkCount, LinkLanes      uint32
+	MaxOperands               uint32
+	SlotBytes, LineBytes      uint32
+	Flags, FinishedTarget     uint32
+	Type, Op, Ranks           uint32
+	Size, WideSize            uint32 // bytes in an element and in a partial result
+	Scale                     float32
+	OnlyStep                  uint32 // if not 0, run step OnlyStep-1 of FirstRound and no more
+}
+
+// Args.Flags.
+const (
+	Lines             = 1 << iota // messages travel in lines
+	Fenced                        // the host relays a link: headers follow their data and give its length
+	Counted                       // each lane adds one to Finished
+	Notify                        // the lane that reaches FinishedTarget writes it to Status.Done
+	SrcPeerAccessible             // other GPUs of this process can use Src as it is
+	DstPeerAccessible
+	Expose // offer the buffers to mapped partners
+)
+
+// SharedBytes returns the shared memory that a block needs.
+func (a *Args) SharedBytes() int {
+	const portAndSignal = 32
+	return int(a.MaxOperands*portAndSignal + a.LinkCount*LinkBytes + a.CachedBytes)
+}
+
+// Bytes returns a's own memory.
+func (a *Args) Bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(a)), unsafe.Sizeof(*a)) }
+
+// Link is one lane's end of a link. The kernel owns the blank fields.
+type Link struct {
+	In, Out uint64 // our inbox, and the peer's
+	_       [4]uint32
+	// Payload bytes that the lane has taken from the peer and given to it.
+	Read, Written uint64
+	Rank          int32
+	Flags         uint32
+	_             [3]uint64
+}
+
+// Link.Flags.
+const (
+	Mapped = 1 << iota // the two GPUs can reach each other's memory
+	SameProcess
+	SameDevice // and the same process
+)
+
+// Sizes of the kernel's structures.
+const (
+	LinkBytes  = 80
+	LaneBytes  = 32
+	InboxBytes = 512
+)
+
+// Program heads a channel's code. Its steps, operands and partners follow.
+type Program struct {
+	Steps, Operands uint32
+	Partners        uint32 // links over which the channel lends or borrows
+	MaxLag          uint32
+	Mergeable       uint32 // with every buffer exposed, the steps are independent and send nothing
+	_               [3]uint32
+}
+
+// Step is a plan.Step.
+type Step struct{ Kind, Block, Lag, FirstOperand, Srcs, Dsts, Wide, Partial uint32 }
+
+// Operand is a plan.Operand whose peer is an index into Args.Links.
+type Operand struct {
+	Link          int32
+	Buffer, Block uint32
+}
+
+// Status lies in pinned host memory.
+type Status struct {
+	Abort atomic.Uint64 // written by the host
+	_     [15]uint64
+	Done  atomic.Uint64
+	Fault atomic.Uint64 // a peer's rank above a byte that holds the fault
+}
+
+// Levels of Status.Abort.
+const (
+	Abort   = 1 // end every wait, but wait out peers that are using our buffers
+	Abandon = 2 // end those waits too
+)
+
+// Faults.
+const (
+	Aborted = 1 + iota
+	Mismatch
+	Overlap // two launches of one communicator ran at once
+)
+
+// StatusAt views mem as a Status.
+func StatusAt(mem []byte) *Status {
+	return (*Status)(unsafe.Pointer(&mem[:unsafe.Sizeof(Status{})][0]))
+}
+
+// Inbox starts each lane's share of a link's memory. The peer writes it.
+type Inbox struct {
+	Credit  atomic.Uint64
+	_       [15]uint64
+	Headers [plan.Depth]Header
+}
+
+// Header announces message number n, counted from 1, in slot n % plan.Depth.
+type Header struct {
+	Tag   atomic.Uint64 // the signature above the low byte of n; written last
+	Bytes atomic.Uint64 // under Fenced, the length, with LinesBit if in lines
+}
+
+// LinesBit marks a message that lies in the lines of its slot.
+const LinesBit = 1 << 63
+
+// Geometry is the layout of one direction of a link: per lane an Inbox,
+// plan.Depth slots of lines, and plan.Depth bulk slots.
+type Geometry struct {
+	Lanes     int
+	LineBytes int // half of it is payload
+	SlotBytes int
+}
+
+// LaneStride returns the distance between lanes.
+func (g Geometry) LaneStride() int { return InboxBytes + plan.Depth*(g.LineBytes+g.SlotBytes) }
+
+// Bytes returns the size of one direction.
+func (g Geometry) Bytes() int { return g.Lanes * g.LaneStride() }
+
+// Slot returns where in one direction's memory a lane's message lies, and its room.
+func (g Geometry) Slot(lane int, number uint32, lines bool) (offset, room int) {
+	offset, slot := lane*g.LaneStride()+InboxBytes, int(number%plan.Depth)
+	if lines {
+		return offset + slot*g.LineBytes, g.LineBytes
+	}
+	return offset + plan.Depth*g.LineBytes + slot*g.SlotBytes, g.SlotBytes
+}
+
+// Inbox views a lane's Inbox in one direction's memory.
+func (g Geometry) Inbox(mem []byte, lane int) *Inbox {
+	return (*Inbox)(unsafe.Pointer(&mem[lane*g.LaneStride():][:InboxBytes][0]))
+}
+
+// Gates are semaphores in pinned host memory on which a stream waits, in place
+// of a kernel that spins. The low half of each is 1 while it is open; a set
+// high half holds it open for good.
+type Gates [2 * plan.Depth]atomic.Uint64
+
+// Indexes into Gates, to which a message's number modulo plan.Depth is added.
+const (
+	GateFull  = 0          // the peer's message has arrived
+	GateEmpty = plan.Depth // the peer has room for ours
+)
+
+// GateBytes is the size of Gates.
+const GateBytes = 2 * plan.Depth * 8
+
+// GatesAt views mem as Gates.
+func GatesAt(mem []byte) *Gates { return (*Gates)(unsafe.Pointer(&mem[:GateBytes][0])) }
+
+// DoneOffset is where Done lies in a Status.
+const DoneOffset = 128
+
+// AnyRunning reports whether a copy of Args.Lanes shows a kernel at work.
+func AnyRunning(lanes []byte) bool {
+	for at := 0; at < len(lanes); at += LaneBytes {
+		if lanes[at] != 0 {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,64 @@
+package transport
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+)
+
+// Post delivers set-up messages between ranks, in order within a topic.
+type Post interface {
+	Send(ctx context.Context, peer int, topic string, msg []byte) error
+	Recv(ctx context.Context, peer int, topic string) ([]byte, error)
+}
+
+// Pair is one end's view of two ranks that want a link.
+type Pair struct {
+	Rank, Peer int
+	// These are hints, on which both ends agree: they say what is worth trying.
+	SameHost, SameProcess bool
+	// Addrs are where the peer may reach us.
+	Addrs []netip.Addr
+	Post  Post
+	// Topic is the same at both ends, and differs from link to link.
+	Topic string
+}
+
+// Leads reports whether this is the end that listens.
+func (p *Pair) Leads() bool { return p.Rank < p.Peer }
+
+// within returns p for a conversation of its own.
+func (p *Pair) within(topic string) *Pair {
+	inner := *p
+	inner.Topic += "/" + topic
+	return &inner
+}
+
+func tell[T any](ctx context.Context, p *Pair, value T) error {
+	msg, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return p.Post.Send(ctx, p.Peer, p.Topic, msg)
+}
+
+func hear[T any](ctx context.Context, p *Pair) (T, error) {
+	var value T
+	msg, err := p.Post.Recv(ctx, p.Peer, p.Topic)
+	if err != nil {
+		return value, err
+	}
+	if err := json.Unmarshal(msg, &value); err != nil {
+		return value, fmt.Errorf("set-up message from rank %d: %w", p.Peer, err)
+	}
+	return value, nil
+}
+
+// Swap sends a value to the peer and returns the peer's.
+func Swap[T any](ctx context.Context, p *Pair, ours T) (T, error) {
+	if err := tell(ctx, p, ours); err != nil {
+		return ours, err
+	}
+	return hear[T](ctx, p)
+}

@@ -1,0 +1,203 @@
+// Package tcp links any two ranks through a socket.
+//
+// For host memory the calling goroutine polls the socket itself. For device
+// memory a relay mirrors the kernels' inboxes, which lie in pinned memory.
+package tcp
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/hostmem"
+	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/transport"
+)
+
+// Transport implements transport.Transport.
+type Transport struct{}
+
+// Kind implements transport.Transport.
+func (Transport) Kind() config.Transports { return config.TCP }
+
+// A message is its tag and then its bytes: the tag fixes the length.
+const (
+	tagBytes = 8
+	// headroom puts the tag just before a payload that starts on a cache line.
+	headroom = 64
+)
+
+type hostLink struct {
+	fd  int
+	mem []byte // the slots
+
+	out      [plan.Depth][]byte // slots
+	unsent   [plan.Depth][]byte // what is left of each, oldest at first
+	first    int
+	queued   int
+	reserved int
+
+	in      []byte
+	tag     [tagBytes]byte
+	arrived int // bytes of the next message, tag included
+}
+
+// Host implements transport.Transport.
+func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
+	conn, err := p.TCP(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Only a duplicate is kept, or every packet would also wake Go's poller.
+	defer conn.Close()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	l := new(hostLink)
+	var dupErr error
+	err = raw.Control(func(fd uintptr) { l.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err = errors.Join(err, dupErr); err != nil {
+		return nil, err
+	}
+	stride := headroom + slotBytes
+	if l.mem, err = hostmem.Private((plan.Depth + 1) * stride); err != nil {
+		return nil, errors.Join(err, unix.Close(l.fd))
+	}
+	for i := range l.out {
+		l.out[i] = l.mem[i*stride+headroom-tagBytes : (i+1)*stride]
+	}
+	l.in = l.mem[plan.Depth*stride:]
+	return l, nil
+}
+
+// transfer makes one recvmsg or sendmsg over head and body, less the first
+// `done` bytes. It returns 0 if the socket is not ready.
+func (l *hostLink) transfer(call uintptr, head, body []byte, done int) (int, error) {
+	head, body = head[min(done, len(head)):], body[max(0, done-len(head)):]
+	var iov [2]unix.Iovec
+	iov[0].Base, iov[1].Base = unsafe.SliceData(head), unsafe.SliceData(body)
+	iov[0].SetLen(len(head))
+	iov[1].SetLen(len(body))
+	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	n, _, errno := unix.RawSyscall(call, uintptr(l.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return 0, nil
+	case errno != 0:
+		return 0, errno
+	case n == 0:
+		return 0, io.ErrUnexpectedEOF
+	}
+	return int(n), nil
+}
+
+func (l *hostLink) Flush() (bool, error) {
+	for l.queued > 0 {
+		rest := &l.unsent[l.first]
+		n, err := l.transfer(unix.SYS_SENDMSG, nil, *rest, 0)
+		if *rest = (*rest)[n:]; len(*rest) > 0 {
+			return false, err
+		}
+		l.first, l.queued = (l.first+1)%plan.Depth, l.queued-1
+	}
+	return true, nil
+}
+
+func (l *hostLink) next() int { return (l.first + l.queued) % plan.Depth }
+
+func (l *hostLink) Reserve(n int) ([]byte, error) {
+	if _, err := l.Flush(); err != nil || l.queued == plan.Depth {
+		return nil, err
+	}
+	if l.queued == 0 {
+		l.first = 0 // the slot that is still in cache
+	}
+	l.reserved = n
+	return l.out[l.next()][tagBytes:][:n], nil
+}
+
+func (l *hostLink) Commit(tag uint64) error {
+	l.enqueue(tag, 0)
+	_, err := l.Flush()
+	return err
+}
+
+func (l *hostLink) enqueue(tag uint64, sent int) {
+	slot := l.out[l.next()]
+	binary.LittleEndian.PutUint64(slot, tag)
+	l.unsent[l.next()] = slot[sent : tagBytes+l.reserved]
+	l.queued++
+}
+
+func (l *hostLink) Send(tag uint64, msg []byte) (bool, error) {
+	room, err := l.Reserve(len(msg))
+	if room == nil {
+		return false, err
+	}
+	sent := 0
+	if l.queued == 0 {
+		var head [tagBytes]byte
+		binary.LittleEndian.PutUint64(head[:], tag)
+		if sent, err = l.transfer(unix.SYS_SENDMSG, head[:], msg, 0); err != nil || sent == tagBytes+len(msg) {
+			return err == nil, err
+		}
+	}
+	from := max(0, sent-tagBytes)
+	copy(room[from:], msg[from:])
+	l.enqueue(tag, sent)
+	return true, nil
+}
+
+// fill reads the next message into msg, and reports whether it is whole.
+func (l *hostLink) fill(tag uint64, msg []byte) (bool, error) {
+	if l.arrived < tagBytes+len(msg) {
+		n, err := l.transfer(unix.SYS_RECVMSG, l.tag[:], msg, l.arrived)
+		if l.arrived += n; err != nil {
+			return false, err
+		}
+	}
+	if l.arrived >= tagBytes && binary.LittleEndian.Uint64(l.tag[:]) != tag {
+		return false, transport.ErrTag
+	}
+	return l.arrived == tagBytes+len(msg), nil
+}
+
+func (l *hostLink) Peek(tag uint64, n int) ([]byte, error) {
+	if whole, err := l.fill(tag, l.in[:n]); !whole {
+		return nil, err
+	}
+	return l.in[:n], nil
+}
+
+func (l *hostLink) Release() { l.arrived = 0 }
+
+func (l *hostLink) Receive(tag uint64, msg []byte) (bool, error) {
+	whole, err := l.fill(tag, msg)
+	if whole {
+		l.Release()
+	}
+	return whole, err
+}
+
+func (l *hostLink) Sleep(e transport.Event, limit time.Duration) {
+	fds := [1]unix.PollFd{{Fd: int32(l.fd)}}
+	if e == transport.Message {
+		fds[0].Events |= unix.POLLIN
+	}
+	if l.queued > 0 {
+		fds[0].Events |= unix.POLLOUT
+	}
+	if fds[0].Events != 0 {
+		timeout := unix.NsecToTimespec(int64(limit))
+		_, _ = unix.Ppoll(fds[:], &timeout, nil) // every outcome means: look again
+	}
+}
+
+func (l *hostLink) Close() error { return errors.Join(unix.Close(l.fd), hostmem.Unmap(l.mem)) }
