@@ -114,9 +114,9 @@ func (o *options) steps(ranks int) []step {
 	switch {
 	case o.gpu:
 		// A launch blocks once a stream's queue is full, and ranks then hold each other up.
-		batch, latency, bytesPerMicro, least, most = 4000, 20, 1e6, 5, 400
+		batch, latency, bytesPerMicro, least, most = 4000, 20, 1e6, 10, 400
 		if o.transport != "p2p" {
-			bytesPerMicro = 10e3
+			bytesPerMicro, least = 10e3, 3
 		}
 		if o.procs && os.Getenv("CUDA_MPS_PIPE_DIRECTORY") == "" {
 			latency = 1000 // processes take turns on the GPU

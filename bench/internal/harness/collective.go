@@ -35,7 +35,7 @@ type Result struct {
 	Rank, Origin int
 }
 
-// Reduced, as the Rank of a Result, stands for the reduction of all ranks' inputs.
+// Reduced is the Rank of a Result that is the reduction of all ranks' inputs.
 const Reduced = -1
 
 // AllReduce is comm's AllReduce.

@@ -23,7 +23,7 @@ const maxWindows = 1024
 type Method struct {
 	Warmups, Iterations int
 	Wait                bool // wait for each queued call
-	Barrier             bool // meet after each call
+	Lockstep            bool // meet after each call
 	Rewrite             bool // rewrite the input before each call; that is timed too
 	Rotate              bool // move to the next window of the buffers after each call
 	Replays             int  // if positive, capture the iterations in a CUDA graph and replay it so often
@@ -164,11 +164,11 @@ func (l *loop) repeat(ctx context.Context, calls int) (err error) {
 		}
 		if l.gpu == nil {
 			err = l.Collective.Call(l.Comm, ctx, w.dst, w.src, l.Op)
-		} else if err = l.Collective.Enqueue(l.gpu.queue, ctx, w.dst, w.src, l.Op); err == nil && l.Method.Wait {
+		} else if err = l.Collective.Enqueue(l.gpu.queue, ctx, w.dst, w.src, l.Op); err == nil && l.Wait {
 			err = l.finish(ctx)
 		}
-		if err == nil && l.Method.Barrier {
-			err = l.Comm.Barrier(ctx)
+		if err == nil && l.Lockstep {
+			err = l.Barrier(ctx)
 		}
 		if err != nil {
 			return err

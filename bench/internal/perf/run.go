@@ -116,7 +116,7 @@ func (b *benchmark) measure(ctx context.Context, r *harness.Rank, c harness.Case
 	var mine outcome
 	mine.Time, err = r.Time(ctx, c, harness.Method{
 		Warmups: max(b.warmups, 1), Iterations: b.iterations, Replays: b.replays,
-		Wait: b.blocking != 0, Barrier: b.blocking%2 == 1, Rewrite: b.rewrite, Rotate: true,
+		Wait: b.blocking != 0, Lockstep: b.blocking%2 == 1, Rewrite: b.rewrite, Rotate: true,
 	})
 	if err != nil {
 		return cell{}, err
