@@ -46,46 +46,36 @@ const (
 // network is the price of a socket, over loopback or between machines.
 func (j *Job) network(a, b int) plan.LinkRate {
 	if j.Members[a].Machine == j.Members[b].Machine {
-		return plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb, Port: networkPort}
+		link := loopbackLink
+		link.Port = networkPort
+		return link
 	}
 	return plan.LinkRate{Latency: 25 * us, Message: 2 * us, Bandwidth: 1.2 * gb, Port: networkPort}
 }
 
 // ForHost returns a rank's planner for host memory.
 func ForHost(j *Job, rank int) *Planner {
-	m := model{budget: hostBudget, protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: 256 << 10}
+	m := model{budget: hostBudget, protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: hostChunk}
 	if len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0 && j.Crowding(0) <= 1 {
-		m.chunkBytes = 64 << 10
+		m.chunkBytes = cachedHostChunk
 	}
 	m.geometry = func(linkBytes int) gpu.Geometry {
 		// A socket has a slot to receive into, besides those that it sends from.
 		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(plan.Depth+1)&^(alignBytes-1)))}
 	}
 	m.rates = func(rank, _ int) plan.Rates {
-		// Where ranks outnumber cores, a hop waits for every other rank's turn.
 		crowding := max(1, j.Crowding(rank))
-		turns := (crowding - 1) * 1.5 * us
-		return plan.Rates{Step: 0.01 * us * crowding, Memory: 40 * gb / crowding, Link: func(peer int) plan.LinkRate {
-			link := plan.LinkRate{Latency: 0.1 * us, Message: 0.01 * us, Bandwidth: 30 * gb}
+		r := coreRates(crowding)
+		r.Link = func(peer int) plan.LinkRate {
 			if j.Expected(rank, peer, false) == config.TCP {
-				link = j.network(rank, peer)
+				return crowdedLink(j.network(rank, peer), crowding)
 			}
-			link.Latency, link.Message = link.Latency+turns, link.Message*crowding
-			return link
-		}}
+			return crowdedLink(memoryLink, crowding)
+		}
+		return r
 	}
 	return newPlanner(j, rank, m)
 }
-
-const (
-	// ownLanes leaves most of a GPU that a rank has to itself to the model.
-	ownLanes = 32
-	// stagedLanes fill PCIe.
-	stagedLanes = 16
-	// A lane's threads each take one line, or 16 bytes of bulk.
-	lineBytes = 16 * gpu.Threads
-	laneBytes = 16 * gpu.Threads
-)
 
 // Lanes returns the most thread blocks that a rank may launch. The kernels of
 // ranks that share a GPU wait for each other, so all must fit on it at once.
@@ -112,12 +102,12 @@ func (j *Job) Lanes(gpus []GPU) int {
 // ForDevice returns a rank's planner for device memory. Lanes must not be 0.
 func ForDevice(j *Job, gpus []GPU, rank int) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
-	m := model{budget: deviceBudget, laneBytes: laneBytes, chunkBytes: 64 << 10}
+	m := model{budget: deviceBudget, laneBytes: laneBytes, chunkBytes: deviceChunk}
 	m.protocols[lines] = j.Protocols.Has(config.Lines) && (!gated || !j.Protocols.Has(config.Bulk))
 	m.protocols[bulk] = j.Protocols.Has(config.Bulk)
-	m.fixed = [protocols]float64{bulk: 3 * us, lines: 3 * us}
+	m.fixed = deviceFixed
 	if len(j.Hosts) > 1 || !j.Transports.Has(config.P2P) {
-		lanes, m.chunkBytes = min(lanes, stagedLanes), 256<<10
+		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
 	}
 	if len(j.Hosts) > 1 || j.Transports&(config.P2P|config.SHM) == 0 {
 		m.budget = relayedBudget
@@ -150,32 +140,22 @@ func (j *Job) deviceRates(gpus []GPU, gated bool, rank, protocol int) plan.Rates
 			tenants++
 		}
 	}
-	r := plan.Rates{Step: 1.0 * us, Memory: 2500 * gb / tenants}
-	if protocol == lines {
-		r.Step = 0.7 * us
-	}
+	r := gpuRates(protocol, tenants)
 	r.Link = func(peer int) plan.LinkRate {
 		link := plan.LinkRate{Latency: 1.5 * us, Bandwidth: 200 * gb}
 		switch j.Expected(rank, peer, true) {
 		case config.P2P:
 			if gpus[rank].UUID == gpus[peer].UUID {
-				link.Bandwidth = 5000 * gb / tenants
+				link = sameGPULink(tenants)
 			}
 			link.Mapped = protocol == bulk && !gated && j.Members[rank].Process == j.Members[peer].Process
 		case config.SHM:
-			link = plan.LinkRate{Latency: 4 * us, Bandwidth: 20 * gb / tenants}
+			link = stagedLink(tenants)
 		default:
 			link = j.network(rank, peer)
-			link.Latency += 15 * us
+			link.Latency += relayLatency
 		}
-		if protocol == lines {
-			link.Latency, link.Bandwidth = link.Latency-1*us, link.Bandwidth/2
-		}
-		if gated {
-			link.Latency += 150 * us * tenants
-			link.Message += 20 * us
-		}
-		return link
+		return framedLink(link, protocol, gated, tenants)
 	}
 	return r
 }

@@ -139,7 +139,6 @@ func (p *Planner) Choose(count int, t kernels.Type, op kernels.Op) Choice {
 
 // tune picks the lanes and the chunk for one option and protocol.
 func (p *Planner) tune(o *Option, protocol, count, size, widen int) Choice {
-	const shortestChunk = 4 << 10
 	best := Choice{Lines: protocol == lines, Seconds: math.Inf(1)}
 	best.Shape = plan.NewShape(count, o.Plan.Blocks, 0, alignBytes/size)
 	blockBytes := min(count, best.Shape.BlockLen) * size
