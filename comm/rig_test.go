@@ -20,7 +20,7 @@ import (
 
 const (
 	childVariable = "GOCCL_TEST_CHILD"
-	jobLimit      = 100 * time.Second
+	jobLimit      = 40 * time.Second
 )
 
 type settings = map[string]string

@@ -33,7 +33,7 @@ INLINE Chunk clip(const Args& a, u32 block, u64 start, u64 count) {
 INLINE bool enter(const Args& a, Channel& c) {
   Lane* lane = a.lanes + blockIdx.x;
   u32 busy = 0, failed = 0;
-  if (threadIdx.x == blockDim.x - 1) busy = exchange(&lane->running, 1), failed = lane->failed;
+  if (threadIdx.x == blockDim.x - 1) busy = swap_word(&lane->running, 1), failed = lane->failed;
   const char* code = (const char*)a.programs + blockIdx.x % a.channels * a.program_bytes;
   // Counting down gives the code to other warps than the links.
   for (u32 at = 16 * (blockDim.x - 1 - (threadIdx.x + 32) % blockDim.x); at < a.cached_bytes; at += 16 * blockDim.x) {
@@ -53,13 +53,17 @@ INLINE bool enter(const Args& a, Channel& c) {
   return !__syncthreads_or(busy || failed);
 }
 
-// with_partners runs an exchange on each mapped link that the channel lends
-// or borrows over. Every thread learns whether all succeeded.
-template <class F> INLINE bool with_partners(const Args& a, const Channel& c, F exchange) {
+// exchange tells each mapped partner something, and only then awaits each: a
+// thread may serve several. Every thread learns whether all answered.
+template <void tell(const Args&, Link&), bool await(const Args&, Link&)>
+INLINE bool exchange(const Args& a, const Channel& c) {
   bool ok = true;
-  for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
-    Link& link = links(a)[c.partners()[i]];
-    if (link.flags & MAPPED) ok &= exchange(link);
+#pragma unroll
+  for (int awaiting = 0; awaiting < 2; awaiting++) {
+    for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+      Link& link = links(a)[c.partners()[i]];
+      if (link.flags & MAPPED) awaiting ? void(ok &= await(a, link)) : tell(a, link);
+    }
   }
   return !__syncthreads_or(!ok);
 }
@@ -156,10 +160,10 @@ template <class Op, bool IN_LINES> INLINE bool run_steps(const Args& a, const Ch
 
 template <class Op, bool IN_LINES> INLINE bool run_channel(const Args& a, const Channel& c) {
   bool expose = !IN_LINES && a.flags & EXPOSE;
-  bool ok = !expose || with_partners(a, c, [&](Link& link) { return exchange_offers(a, link); });
+  bool ok = !expose || exchange<offer, take_offer>(a, c);
   ok = ok && run_steps<Op, IN_LINES>(a, c, expose && all_exposed(a, c));
-  ok = ok && (!expose || with_partners(a, c, [&](Link& link) { return exchange_done(a, link); }));
-  if (!ok && expose) with_partners(a, c, [&](Link& link) { return reclaim(a, link), true; });
+  ok = ok && (!expose || exchange<give_back, get_back>(a, c));
+  if (!ok && expose) exchange<withdraw, reclaim>(a, c);
   return ok;
 }
 

@@ -1,6 +1,6 @@
 // Zero-copy. Before its steps, a lane offers each mapped partner the addresses
 // of the buffers that the partner may use; after them, it waits until the
-// partner has finished with them. One thread serves one link.
+// partner has finished with them.
 #pragma once
 #include "block.cuh"
 
@@ -16,8 +16,8 @@ INLINE u64 view(const Link& link, const char* buffer, u64 entry, bool peer_acces
   return entry ? (u64)buffer + entry - 1 : 0;
 }
 
-// On entry link.peer holds our views; on success, the peer's.
-INLINE bool exchange_offers(const Args& a, Link& link) {
+// On entry link.peer holds our views.
+INLINE void offer(const Args& a, Link& link) {
   u32 number = ++link.n.offers;
   Offer* mine = &link.out->offers[number % 2];
   store_relaxed(&mine->src, stamp(link.peer[0], number));
@@ -27,6 +27,11 @@ INLINE bool exchange_offers(const Args& a, Link& link) {
   // Our offer also says that we may enter the peer's buffers. Either a failing
   // peer sees it and waits for us, or we see that it has closed: see reclaim.
   fence_sequential();
+}
+
+// On success link.peer holds the peer's views.
+INLINE bool take_offer(const Args& a, Link& link) {
+  u32 number = link.n.offers;
   const Offer* theirs = &link.in->offers[number % 2];
   for (Patience patience{a.status}; patience.lasts();) {
     u64 tag, src, dst, pad;
@@ -42,22 +47,29 @@ INLINE bool exchange_offers(const Args& a, Link& link) {
 }
 
 // The whole block has finished its steps.
-INLINE bool exchange_done(const Args& a, Link& link) {
+INLINE void give_back(const Args&, Link& link) {
   if (link.peer[0] || link.peer[1]) store_release(&link.out->done, link.n.offers);
+}
+
+INLINE bool get_back(const Args& a, Link& link) {
   for (Patience patience{a.status}; link.lent && load_acquire(&link.in->done) != link.n.offers;) {
     if (!patience.lasts()) return report(a.status, ABORTED, link.rank);
   }
   return true;
 }
 
-// reclaim takes our buffers back after a failure. A peer that has entered is
-// waited out, unless the host abandons it: a dead process never leaves.
-INLINE void reclaim(const Args& a, Link& link) {
+INLINE void withdraw(const Args&, Link& link) {
   store_release(&link.out->closed, 1);
   fence_sequential();
+}
+
+// reclaim takes our buffers back after withdraw. A peer that has entered is
+// waited out, unless the host abandons it: a dead process never leaves.
+INLINE bool reclaim(const Args& a, Link& link) {
   u32 number = link.n.offers;
-  if (!link.lent || !stamped(load_acquire(&link.in->offers[number % 2].tag), number)) return;
+  if (!link.lent || !stamped(load_acquire(&link.in->offers[number % 2].tag), number)) return true;
   for (Patience patience{a.status, ABANDON}; patience.lasts();) {
-    if (load_acquire(&link.in->done) == number || load_acquire(&link.in->closed)) return;
+    if (load_acquire(&link.in->done) == number || load_acquire(&link.in->closed)) return true;
   }
+  return false;
 }

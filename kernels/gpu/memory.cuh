@@ -33,7 +33,7 @@ INLINE void store_release(u64* p, u64 v) {
 INLINE void fence_sequential() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // These two stay within one GPU.
-INLINE u32 exchange(u32* p, u32 v) { return atomicExch(p, v); }
+INLINE u32 swap_word(u32* p, u32 v) { return atomicExch(p, v); }
 INLINE u32 increment(u32* p) {
   u32 old;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(p) : "memory");
@@ -82,7 +82,7 @@ INLINE u64 load_acquire(const u64* p) { return __atomic_load_n(p, __ATOMIC_ACQUI
 INLINE void store_relaxed(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELAXED); }
 INLINE void store_release(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
 INLINE void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-INLINE u32 exchange(u32* p, u32 v) { return __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST); }
+INLINE u32 swap_word(u32* p, u32 v) { return __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST); }
 INLINE u32 increment(u32* p) { return __atomic_fetch_add(p, 1, __ATOMIC_ACQ_REL); }
 
 // A GPU faults on a misaligned access, so this does too.
