@@ -52,10 +52,23 @@ var (
 )
 
 // Rank returns this rank's number, from 0.
-func (c *Comm) Rank() int { return c.rank }
+func (c *Comm) Rank() int {
+	if c == nil {
+		return 0
+	}
+	return c.rank
+}
 
-// Size returns the number of ranks.
-func (c *Comm) Size() int { return c.size }
+// Size returns the number of ranks, which is 0 if c did not come from Init.
+func (c *Comm) Size() int {
+	if c == nil {
+		return 0
+	}
+	return c.size
+}
+
+// String keeps fmt out of the communicator's insides, which hold the job's secret.
+func (c *Comm) String() string { return fmt.Sprintf("goccl rank %d of %d", c.Rank(), c.Size()) }
 
 // acquire takes the communicator for a call. Release it with c.busy.Store(false).
 func (c *Comm) acquire(ctx context.Context) error {
@@ -67,12 +80,16 @@ func (c *Comm) acquire(ctx context.Context) error {
 	case c.engines.Aborted.Load():
 		return c.Err()
 	case !c.busy.CompareAndSwap(false, true):
-		if c.engines.Aborted.Load() {
-			return c.Err()
-		}
-		return ErrBusy
+		return c.whyTaken()
 	}
 	return nil
+}
+
+func (c *Comm) whyTaken() error {
+	if err := c.outcome(); err != nil {
+		return err
+	}
+	return ErrBusy
 }
 
 // begin counts a collective call, which from here on cannot be taken back.

@@ -26,6 +26,10 @@ func (c *Comm) Err() error {
 			return c.fail(context.Background(), err)
 		}
 	}
+	return c.outcome()
+}
+
+func (c *Comm) outcome() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -69,9 +73,10 @@ func (c *Comm) heardDeparture(rank int, calls uint64) {
 		c.lastCall.Store(calls)
 	}
 	c.mu.Unlock()
-	// Every rank hears of a departure, so none needs to be told of this.
+	// Only an abort ends the waits on the control plane, such as for a new link.
 	if c.history.calls.Load() > calls {
-		c.stop(errorOf(c.departure()))
+		cause := c.departure()
+		c.abort(cause, errorOf(cause))
 	}
 }
 
@@ -88,8 +93,10 @@ func (c *Comm) fail(ctx context.Context, err error) error {
 		cause := c.diagnose(ctx, err)
 		local := errorOf(cause)
 		if cause.Rank == c.rank && cause.Reason != control.Mismatch {
-			if custom := context.Cause(ctx); custom != nil && !errors.Is(err, custom) {
-				err = fmt.Errorf("%w: %w", err, custom)
+			for _, why := range []error{ctx.Err(), context.Cause(ctx)} {
+				if why != nil && !errors.Is(err, why) {
+					err = fmt.Errorf("%w: %w", err, why)
+				}
 			}
 			local = &RankError{c.rank, err}
 		}

@@ -53,6 +53,9 @@ func (id ID) MarshalText() ([]byte, error) {
 // UnmarshalText reads what MarshalText wrote. Space round it is ignored.
 func (id *ID) UnmarshalText(text []byte) error {
 	const fixed = len(id.secret) + 8
+	if id == nil {
+		return refuse("the ID to read into is nil")
+	}
 	encoded, ok := bytes.CutPrefix(bytes.TrimSpace(text), []byte(idPrefix))
 	if !ok || len(encoded) > maxIDLen {
 		return refuse(fmt.Sprintf("the text is not an ID, which starts with %q and has at most %d characters", idPrefix, maxIDLen))
@@ -74,8 +77,8 @@ func (id ID) String() string {
 	return fmt.Sprintf("goccl job at %q", id.address)
 }
 
-// GoString keeps the secret out of %#v.
-func (id ID) GoString() string { return id.String() }
+// Format prints the same for every verb: %d and %#v would show the secret.
+func (id ID) Format(f fmt.State, _ rune) { fmt.Fprint(f, id.String()) }
 
 // LogValue keeps the secret out of logs, which would otherwise use MarshalText.
 func (id ID) LogValue() slog.Value { return slog.StringValue(id.String()) }

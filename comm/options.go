@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"strconv"
 
 	"github.com/goccl/goccl/internal/config"
 )
@@ -55,7 +56,7 @@ func resolve(given []Option) (*options, error) {
 		}
 	}
 	if o.address != "" {
-		if _, _, err := net.SplitHostPort(o.address); err != nil {
+		if err := checkAddress(o.address); err != nil {
 			return nil, refuse("WithAddress: " + err.Error())
 		}
 		o.config.CommID = o.address
@@ -69,4 +70,21 @@ func resolve(given []Option) (*options, error) {
 		o.devices = []int{o.config.Device}
 	}
 	return o, nil
+}
+
+// maxAddressLen fits the longest host name and a port.
+const maxAddressLen = 260
+
+func checkAddress(address string) error {
+	if len(address) > maxAddressLen {
+		return fmt.Errorf("the address has more than %d characters", maxAddressLen)
+	}
+	_, port, err := net.SplitHostPort(address)
+	if err != nil {
+		return err
+	}
+	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 {
+		return fmt.Errorf("the port %q is not from 1 to 65535", port)
+	}
+	return nil
 }

@@ -21,6 +21,8 @@ type Queue struct {
 	stream cuda.Stream
 }
 
+var errNilQueue = refuse("the queue is nil; make one with Stream")
+
 // Stream returns a queue on a CUstream or cudaStream_t of the rank's GPU, in its
 // primary context. 0 is the legacy default stream. Ranks that share a process
 // and a GPU each need a stream of their own.
@@ -32,6 +34,9 @@ func (q *Queue) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
 	if err := checkReduction(dst, src, op); err != nil {
 		return err
 	}
+	if q == nil {
+		return errNilQueue
+	}
 	if !dst.OnDevice() {
 		return refuse("a CUDA stream takes device memory, and dst is in host memory")
 	}
@@ -40,7 +45,11 @@ func (q *Queue) AllReduce(ctx context.Context, dst, src Buffer, op Op) error {
 
 // Wait returns when the stream is idle, with the error of any queued call or
 // replayed graph. If ctx ends first, the job fails and its kernels are released.
+// Until the communicator has made a device call, it returns at once.
 func (q *Queue) Wait(ctx context.Context) error {
+	if q == nil {
+		return errNilQueue
+	}
 	c := q.comm
 	if err := c.acquire(ctx); err != nil {
 		if c != nil && c.engines.Aborted.Load() {
