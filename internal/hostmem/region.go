@@ -22,6 +22,9 @@ type Region struct {
 	mem      []byte
 	detached atomic.Bool
 	freed    atomic.Bool
+
+	mu      sync.Mutex
+	private []bool // by page, once detached
 }
 
 // ErrNotAllocated is Free's answer to memory that Alloc did not return.
@@ -107,12 +110,32 @@ func (r *Region) Detached() bool { return r.detached.Load() }
 func (r *Region) Offset(b []byte) int { return int(Address(b) - Address(r.mem)) }
 
 // Detach moves the pages under b, with their contents, to memory that no peer
-// can write. A private mapping of the same file, once every page is copied,
-// does that without losing what other goroutines write meanwhile.
+// can write. A page moves only once: again, it would revert to what peers see.
 func (r *Region) Detach(b []byte) error {
-	r.detached.Store(true)
-	start := r.Offset(b) &^ (pageSize - 1)
-	pages := r.mem[start:roundUp(r.Offset(b)+len(b))]
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.detached.Swap(true) {
+		r.private = make([]bool, len(r.mem)/pageSize)
+	}
+	end := roundUp(r.Offset(b)+len(b)) / pageSize
+	for page := r.Offset(b) / pageSize; page < end; page++ {
+		first := page
+		for ; page < end && !r.private[page]; page++ {
+			r.private[page] = true
+		}
+		if page > first {
+			if err := r.makePrivate(first*pageSize, page*pageSize); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// makePrivate maps the same file privately and has every page copied, which
+// loses nothing that other goroutines write meanwhile.
+func (r *Region) makePrivate(start, end int) error {
+	pages := r.mem[start:end]
 	_, err := unix.MmapPtr(int(r.File.Fd()), int64(start), unsafe.Pointer(&pages[0]), uintptr(len(pages)),
 		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED)
 	if err != nil {
