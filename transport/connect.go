@@ -163,8 +163,12 @@ func attempt[L io.Closer](ctx context.Context, t Transport, p *Pair, dial dialer
 		ours = oneLine(failure)
 	}
 	err = errors.Join(tell(ctx, verdicts, ours), <-heard)
-	if failure == nil && (err != nil || theirs != "") {
-		failure = errors.Join(context.Cause(dialCtx), link.Close())
+	switch {
+	case failure == nil && (err != nil || theirs != ""):
+		failure = errors.Join(fmt.Errorf("rank %d: %s", p.Peer, theirs), link.Close())
+	case failure != nil && !strings.Contains(ours, theirs) && !strings.Contains(theirs, ours):
+		// Ours may be only a symptom of theirs, such as a closed socket.
+		failure = fmt.Errorf("%w, and rank %d: %s", failure, p.Peer, theirs)
 	}
 	return link, failure, err
 }

@@ -52,7 +52,8 @@ type Queue interface {
 // Link is a Queue to a peer. It may also be a Mapper or a Stream.
 type Link interface {
 	Queue
-	// Close leaves flushed messages readable by the peer.
+	// Close leaves flushed messages readable by the peer, provided that we have
+	// received all of the peer's.
 	Close() error
 }
 

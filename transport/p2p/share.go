@@ -84,6 +84,8 @@ func (s *sharer) unshare(id uint64) {
 
 func (s *sharer) serve() {
 	defer close(s.served)
+	// The peer must not wait for an answer that will not come.
+	defer func() { _ = s.conn.CloseWrite() }()
 	for {
 		note, file, err := s.conn.Get()
 		if err != nil {

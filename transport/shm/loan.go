@@ -132,8 +132,10 @@ func (l *hostLink) Settle() error {
 	return nil
 }
 
+// Reclaim waits for a peer that only reads, too: on arm64 its loads of src may
+// pass its look at the guard.
 func (l *hostLink) Reclaim(dst []byte) error {
-	if r := l.lent[1]; r != nil && !l.PeerLeaves(grace) {
+	if r := l.lent[1]; !l.PeerLeaves(grace) && r != nil {
 		return r.Detach(dst)
 	}
 	return nil

@@ -31,8 +31,9 @@ const (
 	frameBytes = 24
 )
 
-// linger bounds Close's wait for the peer to read what was sent.
-const linger = 300 * time.Millisecond
+// linger bounds Close's wait for the peer to read what was sent. It outlasts a
+// pause that the job survives: the peer may still need our last message.
+const linger = 15 * time.Second
 
 type relay struct {
 	conn    *net.TCPConn
