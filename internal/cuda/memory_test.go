@@ -60,7 +60,7 @@ func TestPointerInfo(t *testing.T) {
 	shared := r.newShared(1)
 	ids := map[uint64]bool{}
 	for _, want := range []cuda.Info{
-		{Base: r.zeros(1024), Size: 1024, Mapped: true},
+		{Base: r.zeros(1024), Size: 1024, Mapped: true, Plain: true},
 		{Base: pinned, Size: os.Getpagesize(), Mapped: true, Host: true},
 		{Base: shared.Ptr, Size: shared.Size, Mapped: true},
 	} {
