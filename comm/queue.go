@@ -2,6 +2,7 @@ package comm
 
 import (
 	"context"
+	"errors"
 
 	"github.com/goccl/goccl/internal/cuda"
 )
@@ -52,7 +53,9 @@ func (q *Queue) Wait(ctx context.Context) error {
 	}
 	c := q.comm
 	if err := c.acquire(ctx); err != nil {
-		if c != nil && c.engines.Aborted.Load() {
+		if errors.Is(err, ErrClosed) {
+			<-c.closeDone // Close takes the buffers back
+		} else if c != nil && c.engines.Aborted.Load() {
 			c.recall()
 		}
 		return err
