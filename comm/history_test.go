@@ -1,0 +1,84 @@
+package comm
+
+import (
+	"math/rand/v2"
+	"testing"
+)
+
+// told returns what a peer learns who asks about the calls after since.
+func told(t *testing.T, calls []signature, since int) record {
+	h := new(history)
+	for _, sig := range calls {
+		h.add(sig)
+	}
+	r, err := parseRecord(h.answer(question(uint64(since))))
+	if err != nil || r.calls != uint64(len(calls)) {
+		t.Fatalf("%d calls are told as %d: %v", len(calls), r.calls, err)
+	}
+	return r
+}
+
+func TestFirstDifferenceMatchesAPlainComparison(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 3000 {
+		var a, b []signature
+		for range random.IntN(30) {
+			sig := signature(1 + random.IntN(3)/2)
+			if a = append(a, sig); random.IntN(12) == 0 {
+				sig = signature(1 + random.IntN(3))
+			}
+			b = append(b, sig)
+		}
+		a, b = a[:len(a)-random.IntN(1+len(a)/2)], b[:len(b)-random.IntN(1+len(b)/2)]
+		agreed := 0
+		for agreed < min(len(a), len(b)) && a[agreed] == b[agreed] {
+			agreed++
+		}
+		since := random.IntN(agreed + 1)
+		seq, x, y, found := firstDifference(told(t, a, since), told(t, b, since))
+		if found != (agreed < min(len(a), len(b))) || found && (seq != uint64(agreed+1) || x != a[agreed] || y != b[agreed]) {
+			t.Fatalf("%d and %d since %d: found %v at %d", a, b, since, found, seq)
+		}
+	}
+}
+
+func TestLongHistoriesKeepTheirEnds(t *testing.T) {
+	var a []signature
+	for i := range 3 * keptRuns {
+		a = append(a, signature(1+i%7))
+	}
+	const same = 3*keptRuns - 100
+	b := append(a[:same:same], 99)
+	if seq, _, y, _ := firstDifference(told(t, a, 0), told(t, b, 0)); seq != same+1 || y != 99 {
+		t.Errorf("the difference is found at call %d, want %d", seq, same+1)
+	}
+	if seq, _, _, found := firstDifference(told(t, a, 0), told(t, a[:keptRuns/2], 0)); found {
+		t.Errorf("histories that do not overlap differ at call %d", seq)
+	}
+}
+
+func TestMalformedInquiriesAreHarmless(t *testing.T) {
+	if _, err := parseRecord(new(history).answer([]byte{1})); err == nil {
+		t.Error("a malformed question got a record")
+	}
+}
+
+func TestSignaturesTellCallsApart(t *testing.T) {
+	tags, texts := map[uint64]bool{}, map[string]bool{}
+	add := func(sig signature) {
+		tag := sig.tag(0) << 8 // a kernel compares 56 bits
+		if tags[tag] || texts[sig.String()] {
+			t.Errorf("%v is not unique", sig)
+		}
+		tags[tag], texts[sig.String()] = true, true
+	}
+	add(sign(kindBarrier, Buffer{}, 0))
+	for dataType := TypeInt8; dataType.Valid(); dataType++ {
+		for op := Sum; op.Valid(); op++ {
+			for _, count := range []int{0, 1, 1 << 31, 1<<32 + 1, maxCount} {
+				add(sign(kindAllReduce, Device(uintptr(0), count, dataType), op))
+				add(sign(kindAllReduce, Buffer{count: count, about: about{dataType: dataType}}, op))
+			}
+		}
+	}
+}
