@@ -27,6 +27,16 @@ type gpuSide struct {
 	routes   []*engine.DeviceRoute // by option
 	calls    *callCache[engine.DeviceCall]
 	dst, src engine.Memory // of the call in hand
+	// skipped sums up the calls that had no elements, and is part of every tag.
+	skipped uint64
+}
+
+// skip notes a call that launches nothing. Kernels do not count it, so without
+// this a rank that made an extra one would pass for being in step.
+func (g *gpuSide) skip(sig signature, seq uint64) {
+	if g.skipped = signature(g.skipped + sig.hash() + seq).hash(); g.calls != nil {
+		clear(g.calls[:])
+	}
 }
 
 func (g *gpuSide) close() error {
@@ -102,7 +112,9 @@ func (c *Comm) reduceOnDevice(ctx context.Context, dst, src Buffer, op Op, q *Qu
 	if q != nil || dst.count == 0 {
 		g.lastQueued.Store(seq)
 	}
-	if err == nil && dst.count > 0 {
+	if dst.count == 0 {
+		g.skip(sig, seq)
+	} else if err == nil {
 		err = c.runOnDevice(ctx, sig, dst, op, q)
 	}
 	if err == nil || errors.Is(err, ErrArgument) {
@@ -156,7 +168,7 @@ func (c *Comm) prepareOnDevice(ctx context.Context, sig signature, b Buffer, op 
 			return engine.DeviceCall{}, err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option), Type: b.Type(), Op: op, Shape: choice.Shape}
+	call := engine.Call{Tag: sig.tag(choice.Option) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
 	return device.Prepare(g.routes[choice.Option], call, choice.Lanes, choice.Lines), nil
 }
 
