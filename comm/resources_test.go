@@ -99,6 +99,7 @@ func TestAllocCyclesLeakNothing(t *testing.T) {
 func heapBytes() int {
 	var stats runtime.MemStats
 	runtime.GC()
+	runtime.GC() // earlier jobs may hang on finalizers and pools
 	runtime.ReadMemStats(&stats)
 	return int(stats.HeapAlloc)
 }
@@ -124,7 +125,7 @@ func sweep(t *testing.T, ranks, size int, device bool) (scratch holdings) {
 	})
 	after := held(t, device)
 	// Both ends of a link map each inbox.
-	host := (after.sharedBytes-before.sharedBytes)/2 + heapBytes() - heap
+	host := (after.sharedBytes-before.sharedBytes)/2 + max(0, heapBytes()-heap)
 	runtime.KeepAlive(buffers)
 	return holdings{sharedBytes: host / ranks, deviceBytes: (after.deviceBytes - before.deviceBytes) / ranks}
 }
