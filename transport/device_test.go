@@ -90,7 +90,13 @@ func (m message) slot() cuda.Ptr {
 }
 
 func (m message) tag() uint64  { return 0xabcdef<<8 | uint64(m.number) }
-func (m message) data() []byte { return payload(uint64(m.lane)<<8|uint64(m.number), m.length) }
+func (m message) data() []byte {
+	data := payload(uint64(m.lane)<<8|uint64(m.number), m.length)
+	for at := 4; m.lines && at < len(data); at += 8 {
+		binary.LittleEndian.PutUint32(data[at:], gpu.LineFlag(m.number))
+	}
+	return data
+}
 
 func (k kernel) send(m message) {
 	length := uint64(m.length)
@@ -98,7 +104,7 @@ func (k kernel) send(m message) {
 		length |= gpu.LinesBit
 	}
 	k.write(k.Out+m.slot(), m.data())
-	k.store(k.Out+m.header()+8, length)
+	k.store(k.Out+m.header()+8, length<<8|uint64(m.number))
 	k.store(k.Out+m.header(), m.tag())
 }
 

@@ -109,7 +109,7 @@ var settings = []Setting{
 	},
 	{
 		Name: "NCCL_PROTO", Default: "by cost model",
-		Doc:   "How GPU kernels frame messages, in the grammar of `NCCL_ALGO`: `LL` (a flag in every word, for small calls) or `Simple`. Calls with wide partial results always use `Simple`.",
+		Doc:   "How GPU kernels frame messages, in the grammar of `NCCL_ALGO`: `LL` (a flag in every word, for small calls) or `Simple`. Long rings, wide partial results and processes that take turns on a GPU always use `Simple`.",
 		apply: applyProto,
 	},
 	{

@@ -85,7 +85,7 @@ var (
 	cuModuleGetFunction = declare("cuModuleGetFunction", relaxed)
 	cuFuncLoad          = declare("cuFuncLoad", relaxed)
 	cuOccupancy         = declare("cuOccupancyMaxActiveBlocksPerMultiprocessor", relaxed)
-	cuLaunchKernel      = declare("cuLaunchKernel", strict)
+	cuLaunchKernel      = declare("cuLaunchKernelEx", strict)
 
 	cuStreamIsCapturing  = declare("cuStreamIsCapturing", strict)
 	cuStreamBeginCapture = declare("cuStreamBeginCapture_v2", strict)
@@ -180,7 +180,26 @@ type StreamOp struct {
 	_         [2]uint64
 }
 
-// launchExtra is the key-value list that cuLaunchKernel takes as "extra".
+const launchEarly = 6 // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+// launchAttribute is a CUlaunchAttribute.
+type launchAttribute struct {
+	id    int32
+	_     int32
+	value int32
+	_     [15]int32
+}
+
+// launchConfig is a CUlaunchConfig.
+type launchConfig struct {
+	grid, block [3]uint32
+	sharedBytes uint32
+	stream      Stream
+	attributes  *launchAttribute
+	count       uint32
+}
+
+// launchExtra is the key-value list that cuLaunchKernelEx takes as "extra".
 type launchExtra struct {
 	bufferKey uintptr
 	buffer    unsafe.Pointer

@@ -1,6 +1,7 @@
 package cuda_test
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
@@ -112,7 +113,8 @@ func TestThreadStateIsRestored(t *testing.T) {
 	for mode, ctx := range []uintptr{0, last.Context(), r.Context()} {
 		cuda.SwapThreadState(ctx, int32(mode))
 		r.zeros(4)
-		if gotCtx, gotMode := cuda.SwapThreadState(0, 0); gotCtx != ctx || int(gotMode) != mode {
+		// A thread without a context keeps ours.
+		if gotCtx, gotMode := cuda.SwapThreadState(0, 0); gotCtx != cmp.Or(ctx, r.Context()) || int(gotMode) != mode {
 			t.Errorf("context %#x and mode %d became %#x and %d", ctx, mode, gotCtx, gotMode)
 		}
 	}

@@ -59,13 +59,26 @@ func (d *Device) Occupancy(f Function, threads, sharedBytes int) (blocksPerSM in
 // Launch queues f on s. args is the kernel's one parameter, a struct of exactly
 // that size; it is copied before Launch returns.
 func (d *Device) Launch(f Function, blocks, threads, sharedBytes int, s Stream, args []byte) error {
+	return d.launch(f, blocks, threads, sharedBytes, s, args, false)
+}
+
+// LaunchEarly is Launch for a kernel that begins with griddepcontrol.wait from
+// sm_90 on. There the GPU readies it while the stream's previous kernel ends.
+func (d *Device) LaunchEarly(f Function, blocks, threads, sharedBytes int, s Stream, args []byte) error {
+	return d.launch(f, blocks, threads, sharedBytes, s, args, d.Major >= 9)
+}
+
+func (d *Device) launch(f Function, blocks, threads, sharedBytes int, s Stream, args []byte, early bool) error {
 	if err := checkShape(blocks, threads, sharedBytes); err != nil {
 		return err
 	}
 	size := len(args)
 	extra := launchExtra{launchBufferPointer, unsafe.Pointer(unsafe.SliceData(args)), launchBufferSize, &size, launchEnd}
-	return d.call(cuLaunchKernel, val(f), val(blocks), val(1), val(1), val(threads), val(1), val(1),
-		val(sharedBytes), val(s), val(0), ref(&extra))
+	config := launchConfig{grid: [3]uint32{uint32(blocks), 1, 1}, block: [3]uint32{uint32(threads), 1, 1}, sharedBytes: uint32(sharedBytes), stream: s}
+	if early {
+		config.attributes, config.count = &launchAttribute{id: launchEarly, value: 1}, 1
+	}
+	return d.call(cuLaunchKernel, ref(&config), val(f), val(0), ref(&extra))
 }
 
 // checkShape refuses what the driver's 32-bit parameters would silently truncate.

@@ -23,7 +23,7 @@ func TestLaunch(t *testing.T) {
 	r.wantWords(p, count, 43)
 	r.wantWords(p+4*count, 1, 0)
 
-	wantError(t, r.Launch(add, 1, 4096, 0, r.stream, make([]byte, 16)), "cuLaunchKernel: CUDA_ERROR_INVALID_VALUE")
+	wantError(t, r.Launch(add, 1, 4096, 0, r.stream, make([]byte, 16)), "cuLaunchKernelEx: CUDA_ERROR_INVALID_VALUE")
 	wantError(t, r.Launch(add, 1<<32+1, 1, 0, r.stream, make([]byte, 16)), "invalid launch")
 	_, err := r.Function(r.module(), "subtract")
 	wantError(t, err, `"subtract": cuModuleGetFunction: CUDA_ERROR_NOT_FOUND`)

@@ -35,7 +35,9 @@ static int trampoline(const hooks *h, word function, word context, _Bool relax, 
 	int result = ((int (*)(word, word, word, word, word, word, word, word, word, word, word))function)(
 		a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
 	if (relax) exchange_mode(&mode);
-	if (previous != context) set_context(previous);
+	// A thread that had no context keeps ours: switching takes a lock that all
+	// threads of the process share, and would do so twice in every call.
+	if (previous && previous != context) set_context(previous);
 	return result;
 }
 

@@ -136,14 +136,15 @@ func (d *Device) Fault() error {
 }
 
 func (d *Device) fault() error {
-	fault := d.status.Fault.Load()
+	aborted, fault := d.status.Aborted.Load(), d.status.Fault.Load()
 	switch uint8(fault) {
-	case 0:
-		return nil
 	case gpu.Mismatch:
 		return &LinkError{int(fault >> 8), transport.ErrTag}
 	case gpu.Overlap:
 		return errors.New("two calls ran on the GPU at once: order a graph's replays with the communicator's other calls")
+	}
+	if aborted == 0 {
+		return nil
 	}
 	if d.Aborted.Load() {
 		return ErrAborted

@@ -9,14 +9,22 @@ import (
 )
 
 // encode returns a plan's code, the distance between its channels, and the
-// number of operands of its widest step.
-func encode(p *plan.Plan, set *linkSet) (code []byte, stride, widest int) {
+// most operands that a kernel binds at once: a step's, or with lines a round's.
+func encode(p *plan.Plan, set *linkSet, lines bool) (code []byte, stride, widest int) {
 	var programs [][]byte
 	for _, channel := range p.Channels {
+		if lines { // the order in which one chunk meets the steps
+			channel = slices.SortedStableFunc(slices.Values(channel), func(a, b plan.Step) int { return a.Lag - b.Lag })
+		}
 		programs = append(programs, encodeChannel(channel, set))
 		stride = max(stride, (len(programs[len(programs)-1])+15)&^15)
+		bound := 0
 		for _, step := range channel {
-			widest = max(widest, len(step.Srcs)+len(step.Dsts))
+			if !lines {
+				bound = 0
+			}
+			bound += len(step.Srcs) + len(step.Dsts)
+			widest = max(widest, bound)
 		}
 	}
 	code = make([]byte, stride*len(programs))
@@ -29,44 +37,59 @@ func encode(p *plan.Plan, set *linkSet) (code []byte, stride, widest int) {
 func encodeChannel(channel plan.Channel, set *linkSet) []byte {
 	var steps []gpu.Step
 	var operands []gpu.Operand
+	type queue struct {
+		link     int32
+		outgoing uint8
+	}
+	messages := map[queue]uint8{}
 	for _, s := range channel {
 		steps = append(steps, gpu.Step{
-			Kind: uint32(s.Kind), Block: uint32(s.Block), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
+			Kind: uint32(s.Kind), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
 			Srcs: uint32(len(s.Srcs)), Dsts: uint32(len(s.Dsts)), Wide: uint32(s.Wide), Partial: word(s.Partial),
 		})
-		for _, o := range slices.Concat(s.Srcs, s.Dsts) {
-			link := -1
+		for i, o := range slices.Concat(s.Srcs, s.Dsts) {
+			q := queue{-1, uint8(word(i >= len(s.Srcs)))}
 			if o.Peer != plan.Local {
-				link = set.byID[o.Peer].index
+				q.link = int32(set.byID[o.Peer].index)
 			}
-			operands = append(operands, gpu.Operand{Link: int32(link), Buffer: uint32(o.Buffer), Block: uint32(o.Block)})
+			operands = append(operands, gpu.Operand{
+				Link: q.link, Block: uint32(o.Block), StepBlock: uint32(s.Block), Buffer: uint8(o.Buffer), Outgoing: q.outgoing, Ordinal: messages[q],
+			})
+			messages[q]++
 		}
 	}
+	for i, o := range operands {
+		operands[i].PerRound = messages[queue{o.Link, o.Outgoing}]
+	}
+	first, end := merged(channel)
 	var links []uint32
 	for _, peer := range partners(channel) {
 		links = append(links, uint32(set.byID[peer].index))
 	}
 	head := []gpu.Program{{
 		Steps: uint32(len(steps)), Operands: uint32(len(operands)), Partners: uint32(len(links)),
-		MaxLag: uint32(channel.MaxLag()), Mergeable: word(mergeable(channel)),
+		MaxLag: uint32(channel.MaxLag()), MergedFirst: uint32(first), MergedEnd: uint32(end),
 	}}
 	return slices.Concat(hostmem.AsBytes(head), hostmem.AsBytes(steps), hostmem.AsBytes(operands), hostmem.AsBytes(links))
 }
 
-// mergeable reports whether, with all buffers exposed, the steps that remain
-// send no message and work on different blocks.
-func mergeable(channel plan.Channel) bool {
+// merged returns the steps that remain with all buffers exposed, if they are
+// adjacent, send no message and work on different blocks. Otherwise end is 0.
+func merged(channel plan.Channel) (first, end int) {
 	used := map[int]bool{}
-	for _, s := range channel {
+	for i, s := range channel {
 		if s.Kind == plan.Lend || s.Kind == plan.Land {
 			continue
 		}
-		if used[s.Block] || slices.ContainsFunc(slices.Concat(s.Srcs, s.Dsts), func(o plan.Operand) bool { return !lends(s, o) }) {
-			return false
+		if end == 0 {
+			first, end = i, i
 		}
-		used[s.Block] = true
+		if i != end || used[s.Block] || slices.ContainsFunc(slices.Concat(s.Srcs, s.Dsts), func(o plan.Operand) bool { return !lends(s, o) }) {
+			return 0, 0
+		}
+		used[s.Block], end = true, i+1
 	}
-	return true
+	return first, end
 }
 
 func word(b bool) uint32 {

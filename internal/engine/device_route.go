@@ -36,10 +36,11 @@ type deviceLink struct {
 
 // DeviceRoute is a plan bound to links, and its code on the GPU.
 type DeviceRoute struct {
-	plan   *plan.Plan
-	set    *linkSet
-	args   gpu.Args      // the fields that no call changes
-	relays []*deviceLink // links that the host relays
+	plan *plan.Plan
+	set  *linkSet
+	// The fields that no call changes, for each protocol.
+	bulk, lines gpu.Args
+	relays      []*deviceLink // links that the host relays
 	// Mapped partners on another GPU or in another process.
 	importers []*deviceLink
 	views     views
@@ -64,7 +65,7 @@ func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPee
 		return nil, err
 	}
 	r := &DeviceRoute{plan: p, set: set}
-	if err := d.assemble(r); err != nil {
+	if err := d.assemble(r, p.FitsOneRound()); err != nil {
 		return nil, err
 	}
 	return r, barrier(ctx)
@@ -133,36 +134,46 @@ func (set *linkSet) row(link *deviceLink) cuda.Ptr {
 	return set.table + cuda.Ptr(link.index*set.spec.Geometry.Lanes*gpu.LinkBytes)
 }
 
-// assemble uploads the route's code and works out its arguments.
-func (d *Device) assemble(r *DeviceRoute) error {
-	code, stride, widest := encode(r.plan, r.set)
+// install uploads the route's code for one protocol, and returns its arguments.
+func (d *Device) install(r *DeviceRoute, lines bool) (gpu.Args, error) {
+	code, stride, widest := encode(r.plan, r.set, lines)
 	programs, err := d.upload(code)
 	if err != nil {
-		return err
+		return gpu.Args{}, err
 	}
 	g := r.set.spec.Geometry
-	r.args = gpu.Args{
+	args := gpu.Args{
 		Programs: uint64(programs), ProgramBytes: uint32(stride), Channels: uint32(len(r.plan.Channels)), MaxOperands: uint32(widest),
 		Links: uint64(r.set.table), LinkCount: uint32(len(r.set.links)), LinkLanes: uint32(g.Lanes),
 		SlotBytes: uint32(g.SlotBytes), LineBytes: uint32(g.LineBytes),
 		Lanes: uint64(d.lanes), Finished: uint64(d.finished), Status: uint64(d.statusPtr), Ranks: uint32(d.Size),
 	}
-	if stride <= cachedProgramBytes {
-		r.args.CachedBytes = uint32(stride)
+	if lines || stride <= cachedProgramBytes {
+		args.CachedBytes = uint32(stride)
 	}
-	if r.args.SharedBytes() > maxSharedBytes {
-		return fmt.Errorf("a kernel cannot serve the %d peers of %s; use Ring or Tree", len(r.set.links), r.plan.Name)
+	if args.SharedBytes() > maxSharedBytes {
+		err = fmt.Errorf("a kernel cannot serve the %d peers of %s; use Ring or Tree", len(r.set.links), r.plan.Name)
+	}
+	return args, err
+}
+
+// assemble installs the route's code and sorts out its links.
+func (d *Device) assemble(r *DeviceRoute, lines bool) (err error) {
+	if r.bulk, err = d.install(r, false); err == nil && lines {
+		r.lines, err = d.install(r, true)
+	}
+	if err != nil {
+		return err
 	}
 	for _, peer := range r.plan.Peers() {
 		if link := r.set.byID[peer]; link.Wake != nil {
 			r.relays = append(r.relays, link)
-			r.args.Flags |= gpu.Fenced
 		}
 	}
 	for _, peer := range partners(slices.Concat(r.plan.Channels...)) {
 		// A loan lasts for a launch, and a gated call has many.
 		if link := r.set.byID[peer]; link.Flags&gpu.Mapped != 0 && !d.Gated {
-			r.args.Flags |= gpu.Expose
+			r.bulk.Flags |= gpu.Expose
 			if link.Flags&gpu.SameDevice == 0 {
 				r.importers = append(r.importers, link)
 			}

@@ -16,10 +16,10 @@ var ErrCapture = errors.New("a call over tcp cannot be captured in a CUDA graph"
 // DeviceCall is a Call made ready to run any number of times.
 type DeviceCall struct {
 	Call
-	route    *DeviceRoute
-	function cuda.Function
-	blocks   int
-	args     gpu.Args
+	route           *DeviceRoute
+	function        cuda.Function
+	blocks, threads int
+	args            gpu.Args
 }
 
 // Memory is a buffer on the GPU, and the allocation that it lies in.
@@ -31,7 +31,13 @@ type Memory struct {
 // Prepare binds a call to a route. Each channel gets the given number of
 // lanes, whose messages are in lines or in bulk.
 func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCall {
-	a := r.args
+	a, threads := r.bulk, gpu.Threads
+	if lines {
+		// A thread takes 8 bytes, and idle warps only slow the barriers.
+		const warp = 32
+		a = r.lines
+		threads = min(threads, (max(c.Shape.ChunkLen*c.Type.Size()/8, int(a.MaxOperands))+warp-1)/warp*warp+warp)
+	}
 	a.Tag, a.Type, a.Op = c.Tag, uint32(c.Type), uint32(c.Op)
 	a.Count, a.BlockLen, a.ChunkLen = uint64(c.Shape.Count), uint64(c.Shape.BlockLen), uint32(c.Shape.ChunkLen)
 	a.Rounds = uint64((c.Shape.Chunks() + lanes - 1) / lanes)
@@ -39,13 +45,10 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 	if c.Op == kernels.Avg {
 		a.Scale = kernels.AvgScale(c.Type, d.Size)
 	}
-	if lines {
-		a.Flags = a.Flags&^gpu.Expose | gpu.Lines
-	}
 	if !d.Gated {
 		lanes *= len(r.plan.Channels)
 	}
-	return DeviceCall{Call: c, route: r, function: d.GPU.functions[gpu.KernelName(c.Type, c.Op, lines)], blocks: lanes, args: a}
+	return DeviceCall{Call: c, route: r, function: d.GPU.functions[gpu.KernelName(c.Type, c.Op, lines)], blocks: lanes, threads: threads, args: a}
 }
 
 // Run does a call and waits for it. It comes after the rank's queued calls,
@@ -159,7 +162,11 @@ func (d *Device) launch(c *DeviceCall, s cuda.Stream, flags uint32) (err error) 
 		err = d.launchGated(c, s, flags, target)
 	} else {
 		a.Flags, a.FinishedTarget = a.Flags|flags, target
-		err = d.GPU.Launch(c.function, c.blocks, gpu.Threads, a.SharedBytes(), s, a.Bytes())
+		launch := d.GPU.LaunchEarly
+		if flags != gpu.Counted { // no kernel to follow, or a graph
+			launch = d.GPU.Launch
+		}
+		err = launch(c.function, c.blocks, c.threads, a.SharedBytes(), s, a.Bytes())
 	}
 	if err == nil && flags&gpu.Counted != 0 {
 		d.launched, d.lastStream = target, s

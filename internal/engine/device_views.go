@@ -38,7 +38,7 @@ func (d *Device) viewsOf(ctx context.Context, r *DeviceRoute, region *devmem.Reg
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(d.Life, cancel)()
-	entries := make([]cuda.Ptr, r.args.LinkCount)
+	entries := make([]cuda.Ptr, r.bulk.LinkCount)
 	for _, link := range r.importers {
 		address, err := link.Share(ctx, region)
 		if err != nil {

@@ -103,8 +103,8 @@ func (j *Job) Lanes(gpus []GPU) int {
 func ForDevice(j *Job, gpus []GPU, rank int) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
 	m := model{budget: deviceBudget, laneBytes: laneBytes, chunkBytes: deviceChunk}
-	m.protocols[lines] = j.Protocols.Has(config.Lines) && (!gated || !j.Protocols.Has(config.Bulk))
-	m.protocols[bulk] = j.Protocols.Has(config.Bulk)
+	m.protocols[lines] = j.Protocols.Has(config.Lines) && !gated
+	m.protocols[bulk] = j.Protocols.Has(config.Bulk) || gated
 	m.fixed = deviceFixed
 	if len(j.Hosts) > 1 || !j.Transports.Has(config.P2P) {
 		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk

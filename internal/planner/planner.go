@@ -32,6 +32,7 @@ type Option struct {
 	Geometry gpu.Geometry
 	MaxPeers int
 
+	deep    bool // on some rank the plan does not fit the one round of lines
 	partial bool // some rank sends partial results
 	// By protocol, and by log2 of how much wider partial results are.
 	costs [protocols][4]plan.Cost
@@ -106,6 +107,7 @@ func newPlanner(j *Job, rank int, m model) *Planner {
 }
 
 func (o *Option) price(sample *plan.Plan, rates func(protocol int) plan.Rates) {
+	o.deep = o.deep || !sample.FitsOneRound()
 	o.partial = o.partial || slices.ContainsFunc(slices.Concat(sample.Channels...), func(s plan.Step) bool { return s.Partial || s.Wide > 0 })
 	for protocol := range o.costs {
 		for log := range o.costs[protocol] {
@@ -125,8 +127,9 @@ func (p *Planner) Choose(count int, t kernels.Type, op kernels.Op) Choice {
 			widen = kernels.Accumulator(t, op).Size() / size
 		}
 		for protocol := range o.costs {
-			// Lines carry no wide results, so such a call takes bulk even against NCCL_PROTO.
-			if usable := p.model.protocols[protocol]; protocol == lines && (!usable || widen > 1) || protocol == bulk && !usable && widen == 1 {
+			// What lines cannot carry takes bulk, even against NCCL_PROTO.
+			fits := widen == 1 && !o.deep
+			if usable := p.model.protocols[protocol]; protocol == lines && !(usable && fits) || protocol == bulk && !usable && fits {
 				continue
 			}
 			if c := p.tune(o, protocol, count, size, widen); c.Seconds < best.Seconds {

@@ -4,11 +4,6 @@
 #pragma once
 #include "block.cuh"
 
-// stamp puts the low byte of a sequence number under a word. A word that is
-// rewritten every few turns is then known to be current from itself alone.
-INLINE u64 stamp(u64 word, u32 number) { return word << 8 | number % 256; }
-INLINE bool stamped(u64 word, u32 number) { return (u8)word == (u8)number; }
-
 // view returns where a link's peer sees one of our buffers, or 0. An entry of
 // a view table is the distance to the peer's mapping, plus one.
 INLINE u64 view(const Link& link, const char* buffer, u64 entry, bool peer_accessible) {
@@ -16,14 +11,15 @@ INLINE u64 view(const Link& link, const char* buffer, u64 entry, bool peer_acces
   return entry ? (u64)buffer + entry - 1 : 0;
 }
 
-// On entry link.peer holds our views.
 INLINE void offer(const Args& a, Link& link) {
-  u32 number = ++link.n.offers;
+  u32 number = ++link.n.offers, index = &link - links(a);
+  u64 src = view(link, a.src, a.src_views ? a.src_views[index] : 0, a.flags & SRC_PEER_ACCESSIBLE);
+  u64 dst = view(link, a.dst, a.dst_views ? a.dst_views[index] : 0, a.flags & DST_PEER_ACCESSIBLE);
   Offer* mine = &link.out->offers[number % 2];
-  store_relaxed(&mine->src, stamp(link.peer[0], number));
-  store_relaxed(&mine->dst, stamp(link.peer[1], number));
+  store_relaxed(&mine->src, stamp(src, number));
+  store_relaxed(&mine->dst, stamp(dst, number));
   store_relaxed(&mine->tag, stamp(a.tag, number));
-  link.lent = (link.peer[0] != 0) << INPUT | (link.peer[1] != 0) << OUTPUT;
+  link.lent = (src != 0) << INPUT | (dst != 0) << OUTPUT;
   // Our offer also says that we may enter the peer's buffers. Either a failing
   // peer sees it and waits for us, or we see that it has closed: see reclaim.
   fence_sequential();
@@ -72,4 +68,31 @@ INLINE bool reclaim(const Args& a, Link& link) {
     if (load_acquire(&link.in->done) == number || load_acquire(&link.in->closed)) return true;
   }
   return false;
+}
+
+// exchange tells each mapped partner something, and only then awaits each: a
+// thread may serve several. Every thread learns whether all answered.
+template <void tell(const Args&, Link&), bool await(const Args&, Link&)>
+INLINE bool exchange(const Args& a, const Channel& c) {
+  bool ok = true;
+#pragma unroll
+  for (int awaiting = 0; awaiting < 2; awaiting++) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+      Link& link = links(a)[c.partners()[i]];
+      if (link.flags & MAPPED) awaiting ? void(ok &= await(a, link)) : tell(a, link);
+    }
+  }
+  return !__syncthreads_or(!ok);
+}
+
+// all_exposed tells every thread whether all buffers are exposed both ways.
+INLINE bool all_exposed(const Args& a, const Channel& c) {
+  bool all = true;
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+    const Link& link = links(a)[c.partners()[i]];
+    all &= link.lent == (1 << INPUT | 1 << OUTPUT) && link.peer[0] && link.peer[1];
+  }
+  return !__syncthreads_or(!all);
 }

@@ -5,13 +5,11 @@
 constexpr u32 DEPTH = 4;
 
 enum : u32 {  // Args::flags
-  LINES = 1,
-  FENCED = 2,
-  COUNTED = 4,
-  NOTIFY = 8,
-  SRC_PEER_ACCESSIBLE = 16,
-  DST_PEER_ACCESSIBLE = 32,
-  EXPOSE = 64,
+  COUNTED = 1,
+  NOTIFY = 2,
+  SRC_PEER_ACCESSIBLE = 4,
+  DST_PEER_ACCESSIBLE = 8,
+  EXPOSE = 16,
 };
 enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4 };  // Link::flags
 enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
@@ -22,8 +20,7 @@ enum : u32 { INT8 = 1, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64, FLOAT
 enum : u32 { SUM = 1, PROD, MIN, MAX, AVG };
 
 struct Header {
-  u64 tag;    // the call's signature above the low byte of the message's number
-  u64 bytes;  // on the wire, with bit 63 set for lines
+  u64 tag, length;  // each above the low byte of the message's number
 };
 
 struct Offer {
@@ -58,25 +55,27 @@ struct alignas(16) Link {
   u64 peer[2];  // this launch: the peer's input and output, or 0
 };
 
-struct Operand {
+struct alignas(16) Operand {
   int link;  // -1: local
-  u32 buffer, block;
+  u32 block, step_block;
+  u8 buffer, outgoing, ordinal, per_round;
 };
 
-struct Step {
-  u32 kind, block, lag, first_operand, srcs, dsts, wide, partial;
+struct alignas(16) Step {
+  u32 kind, lag, first_operand, srcs, dsts, wide, partial;
+  u32 tickets;
 };
 
 // A channel's code: this, then its steps, operands and partners.
-struct Program {
-  u32 steps, operands, partners, max_lag, mergeable, pad[3];
+struct alignas(16) Program {
+  u32 steps, operands, partners, max_lag, merged_first, merged_end, pad[2];
 };
 
 struct Status {  // in pinned host memory
   u64 abort;
   u64 pad0[15];
   u64 done;
-  u64 fault;  // the peer's rank above the low byte
+  u64 fault, aborted;
 };
 
 struct Lane {
@@ -87,7 +86,7 @@ struct Args {
   char *src, *dst;
   u64 count, block_len, tag;
   u64 rounds, first_round;
-  const Program* programs;
+  char* programs;
   Link* links;
   Lane* lanes;
   u32* finished;

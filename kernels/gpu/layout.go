@@ -38,9 +38,7 @@ type Args struct {
 
 // Args.Flags.
 const (
-	Lines             = 1 << iota // messages travel in lines
-	Fenced                        // the host relays a link: headers follow their data and give its length
-	Counted                       // each lane adds one to Finished
+	Counted           = 1 << iota // each lane adds one to Finished
 	Notify                        // the lane that reaches FinishedTarget writes it to Status.Done
 	SrcPeerAccessible             // other GPUs of this process can use Src as it is
 	DstPeerAccessible
@@ -49,8 +47,8 @@ const (
 
 // SharedBytes returns the shared memory that a block needs.
 func (a *Args) SharedBytes() int {
-	const portAndSignal = 32
-	return int(a.MaxOperands*portAndSignal + a.LinkCount*LinkBytes + a.CachedBytes)
+	const channel, portAndSignal = 64, 32
+	return int(channel + a.MaxOperands*portAndSignal + a.LinkCount*LinkBytes + a.CachedBytes)
 }
 
 // Bytes returns a's own memory.
@@ -86,17 +84,22 @@ type Program struct {
 	Steps, Operands uint32
 	Partners        uint32 // links over which the channel lends or borrows
 	MaxLag          uint32
-	Mergeable       uint32 // with every buffer exposed, the steps are independent and send nothing
-	_               [3]uint32
+	// With every buffer exposed, only these steps remain; they are independent
+	// and send nothing. MergedEnd is 0 if that is not so.
+	MergedFirst, MergedEnd uint32
+	_                      [2]uint32
 }
 
-// Step is a plan.Step.
-type Step struct{ Kind, Block, Lag, FirstOperand, Srcs, Dsts, Wide, Partial uint32 }
+// Step is a plan.Step. The kernel owns the blank field.
+type Step struct{ Kind, Lag, FirstOperand, Srcs, Dsts, Wide, Partial, _ uint32 }
 
 // Operand is a plan.Operand whose peer is an index into Args.Links.
 type Operand struct {
-	Link          int32
-	Buffer, Block uint32
+	Link             int32
+	Block, StepBlock uint32
+	Buffer, Outgoing uint8
+	// With lines: the message's place among a round's on its link, in its direction.
+	Ordinal, PerRound uint8
 }
 
 // Status lies in pinned host memory.
@@ -105,6 +108,8 @@ type Status struct {
 	_     [15]uint64
 	Done  atomic.Uint64
 	Fault atomic.Uint64 // a peer's rank above a byte that holds the fault
+	// Aborted is set by a lane that gave up waiting, which is never the cause.
+	Aborted atomic.Uint64
 }
 
 // Levels of Status.Abort.
@@ -115,9 +120,8 @@ const (
 
 // Faults.
 const (
-	Aborted = 1 + iota
-	Mismatch
-	Overlap // two launches of one communicator ran at once
+	Mismatch = 2 + iota
+	Overlap  // two launches of one communicator ran at once
 )
 
 // StatusAt views mem as a Status.
@@ -133,13 +137,18 @@ type Inbox struct {
 }
 
 // Header announces message number n, counted from 1, in slot n % plan.Depth.
+// Each word lies above the low byte of n. In bulk, Tag is written after the
+// payload; with lines, both go ahead of it.
 type Header struct {
-	Tag   atomic.Uint64 // the signature above the low byte of n; written last
-	Bytes atomic.Uint64 // under Fenced, the length, with LinesBit if in lines
+	Tag    atomic.Uint64 // the signature
+	Length atomic.Uint64 // bytes on the wire, and LinesBit
 }
 
 // LinesBit marks a message that lies in the lines of its slot.
-const LinesBit = 1 << 63
+const LinesBit = 1 << 32
+
+// LineFlag returns the high half of every word of a message in lines.
+func LineFlag(number uint32) uint32 { return number | 1<<31 }
 
 // Geometry is the layout of one direction of a link: per lane an Inbox,
 // plan.Depth slots of lines, and plan.Depth bulk slots.

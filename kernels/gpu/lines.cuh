@@ -1,86 +1,189 @@
-// The pass for small calls. A message travels as 16-byte lines, in which each
-// 4 bytes of data share an atomic word with the message's flag, so the sender
-// needs no fence. Partial results must be as wide as elements.
+// The protocol for small calls. A message travels as 16-byte lines, in which
+// each 4 bytes of data share an atomic word with the message's flag, so nobody
+// needs a fence.
+//
+// A round takes one chunk through all steps. Its operands are bound at once, a
+// thread each; then each thread takes 8 bytes through the steps on its own. So
+// a round may put no more than DEPTH messages on a link, it sends them even if
+// they are empty, and partial results must be as wide as elements.
 #pragma once
 #include "bulk.cuh"
+#include "queue.cuh"
 
-// Lines covers the first srcs + dsts ports, 8 bytes a thread.
-struct Lines {
-  const Status* status;
-  u32 bytes;
-  u32 srcs, dsts, wide, partial;
+INLINE u32 message_number(const Link& link, const Operand& operand, u32 round) {
+  return (operand.outgoing ? link.n.sent : link.n.received) + round * operand.per_round + operand.ordinal + 1;
+}
 
-  INLINE bool whole(const char* p, u32 unit) const { return (u64)p % 8 == 0 && 8 * unit + 8 <= bytes; }
+// open_port binds an operand. An outgoing header goes ahead of its lines.
+INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
+  const Operand operand = c.operands()[index];
+  u64 start = ((u64)round * c.lanes + c.lane) * a.chunk_len;
+  u32 bytes = clip(a, operand.step_block, start, a.chunk_len) * a.size;
+  if (operand.link < 0) {
+    ports()[index] = {(operand.buffer == INPUT ? a.src : a.dst) + (operand.block * a.block_len + start) * a.size, 0, bytes};
+    return true;
+  }
+  Link& link = links(a)[operand.link];
+  u32 number = message_number(link, operand, round);
+  Inbox* inbox = operand.outgoing ? link.out : link.in;
+  Header* header = &inbox->headers[number % DEPTH];
+  ports()[index] = {line_slot(a, inbox, number), line_flag(number), bytes};
+  signals(a)[index] = {&header->tag, stamp(a.tag, number)};
+  if (!operand.outgoing) return true;
+  u32 credit = link.n.credit;
+  if (!await_room(a, link, number, credit)) return false;
+  if (operand.ordinal == 0) stored_link(a, operand.link).n.credit = credit;
+  store_line(header, stamp(a.tag, number), stamp(LINES_BIT | (bytes + 7) / 8 * 16, number));
+  return true;
+}
 
-  // fetch starts a load. Plain memory comes back in the form of a line with flag 0.
-  INLINE void fetch(const Port& port, u32 unit, u64& a, u64& b) const {
-    if (port.flag) return load_line(port.at + 16 * unit, a, b);
-    const char* p = port.at + 8 * unit;
-    u64 v = 0;
-    if (whole(p, unit)) {
-      v = *(const u64*)p;
-    } else {
+// close_port follows the round's work. The last message on a link speaks for all.
+INLINE void close_port(const Args& a, const Channel& c, u32 index, u32 round) {
+  const Operand operand = c.operands()[index];
+  if (operand.link < 0) return;
+  Counters& stored = stored_link(a, operand.link).n;
+  tally(operand.outgoing ? &stored.written : &stored.read, ports()[index].bytes);
+  if (operand.ordinal + 1 != operand.per_round) return;
+  const Link& link = links(a)[operand.link];
+  u32 number = message_number(link, operand, round);
+  (operand.outgoing ? stored.sent : stored.received) = number;
+  if (!operand.outgoing) store_relaxed(&link.out->credit, number);
+}
+
+// These serve plain memory that is misaligned, or ends within the unit.
+INLINE u64 load_ragged(const char* p, u32 bytes) {
+  u64 v = 0;
 #pragma unroll 1
-      for (u32 i = 0; i < 8 && 8 * unit + i < bytes; i++) v |= (u64)(u8)p[i] << 8 * i;
+  for (u32 i = 0; i < 8 && i < bytes; i++) v |= (u64)(u8)p[i] << 8 * i;
+  return v;
+}
+
+INLINE void store_ragged(char* p, u32 bytes, u64 v) {
+#pragma unroll 1
+  for (u32 i = 0; i < 8 && i < bytes; i++) p[i] = v >> 8 * i;
+}
+
+INLINE bool whole(const Port& port, u32 at) { return (u64)port.at % 8 == 0 && at + 8 <= port.bytes; }
+
+INLINE void put(const Port port, u32 at, u64 v) {
+  u64 flag = (u64)port.flag << 32;
+  if (flag) {
+    store_line(port.at + 2 * at, flag | (u32)v, flag | v >> 32);
+  } else if (whole(port, at)) {
+    *(u64*)(port.at + at) = v;
+  } else {
+    store_ragged(port.at + at, port.bytes - at, v);
+  }
+}
+
+// Fetch is 8 bytes of a source on their way.
+struct Fetch {
+  u64 low = 0, high = 0, tag = 0;
+
+  INLINE void start(const Args& a, u32 index, u32 at) {
+    const Port port = ports()[index];
+    if (port.flag) {
+      load_line(port.at + 2 * at, low, high);
+      tag = load_relaxed(signals(a)[index].at);
+    } else {
+      low = whole(port, at) ? *(const u64*)(port.at + at) : load_ragged(port.at + at, port.bytes - at);
     }
-    a = (u32)v, b = v >> 32;
   }
 
-  INLINE void put(const Port& port, u32 unit, u64 v) const {
-    u64 flag = (u64)port.flag << 32;
-    if (flag) return store_line(port.at + 16 * unit, flag | (u32)v, flag | v >> 32);
-    char* p = port.at + 8 * unit;
-    if (whole(p, unit)) {
-      *(u64*)p = v;
-    } else {
-#pragma unroll 1
-      for (u32 i = 0; i < 8 && 8 * unit + i < bytes; i++) p[i] = v >> 8 * i;
+  // finish polls until the line and its header have come, and leaves the data in low.
+  INLINE bool finish(const Args& a, const Channel& c, u32 index, u32 at) {
+    u32 flag = ports()[index].flag;
+    if (!flag) return true;
+    u64 expected = signals(a)[index].value;
+    for (Patience patience{a.status}; tag != expected || low >> 32 != flag || high >> 32 != flag;) {
+      bool foreign = tag != expected && stamped(tag, flag);
+      if (foreign || !patience.lasts()) return report(a.status, foreign ? MISMATCH : ABORTED, links(a)[c.operands()[index].link].rank);
+      load_line(ports()[index].at + 2 * at, low, high);
+      tag = load_relaxed(signals(a)[index].at);
     }
+    low = high << 32 | (u32)low;
+    return true;
   }
 };
 
-// run_lines keeps S sources in flight. It returns false if the call was aborted while it waited for data.
-template <int S, class Op> INLINE bool run_lines(const Lines& p, const Op& op) {
+// gather reduces 8 bytes of a step's sources, several of which are in flight at a time.
+template <class Op> INLINE bool gather(const Args& a, const Channel& c, const Step& step, u32 at, u64& result) {
   using T = typename Op::T;
   using A = typename Op::A;
-  constexpr int N = 8 / sizeof(T);
+  constexpr int N = 8 / sizeof(T), S = 4;
   constexpr bool SAME_WIDTH = sizeof(A) == sizeof(T);
-  Patience patience{p.status};
-  for (u32 unit = threadIdx.x; 8 * unit < p.bytes; unit += blockDim.x) {
-    Pack<A, N> acc = {};
-    for (u32 s = 0; s < p.srcs; s += S) {
-      u64 a[S], b[S];
-      for (bool arrived = false; !arrived;) {
+  const Op op(a);
+  Pack<A, N> acc = {};
+#pragma unroll 1
+  for (u32 s = 0; s < step.srcs; s += S) {
+    Fetch fetches[S];
 #pragma unroll
-        for (int k = 0; k < S; k++) {
-          if (s + k < p.srcs) p.fetch(ports()[s + k], unit, a[k], b[k]);
-        }
-        arrived = true;
+    for (int k = 0; k < S; k++) {
+      if (s + k < step.srcs) fetches[k].start(a, step.first_operand + s + k, at);
+    }
 #pragma unroll
-        for (int k = 0; k < S; k++) {
-          if (s + k < p.srcs) arrived &= a[k] >> 32 == ports()[s + k].flag && b[k] >> 32 == ports()[s + k].flag;
-        }
-        if (!arrived && !patience.lasts()) return false;
-      }
+    for (int k = 0; k < S; k++) {
+      if (s + k >= step.srcs) break;
+      Fetch fetch = fetches[k];
+      if (!fetch.finish(a, c, step.first_operand + s + k, at)) return false;
+      auto in = bit_cast<Pack<T, N>>(fetch.low);
 #pragma unroll
-      for (int k = 0; k < S; k++) {
-        if (s + k >= p.srcs) break;
-        auto in = bit_cast<Pack<T, N>>(b[k] << 32 | (u32)a[k]);
-#pragma unroll
-        for (int e = 0; e < N; e++) {
-          A value = op.widen(in.v[e]);
-          if constexpr (SAME_WIDTH) value = s + k < p.wide ? bit_cast<A>(in.v[e]) : value;
-          acc.v[e] = s + k == 0 ? value : op.combine(acc.v[e], value);
-        }
+      for (int e = 0; e < N; e++) {
+        A value = op.widen(in.v[e]);
+        if constexpr (SAME_WIDTH) value = s + k < step.wide ? bit_cast<A>(in.v[e]) : value;
+        acc.v[e] = s + k == 0 ? value : op.combine(acc.v[e], value);
       }
     }
-    Pack<T, N> out;
+  }
+  Pack<T, N> out;
 #pragma unroll
-    for (int e = 0; e < N; e++) {
-      out.v[e] = op.finish(acc.v[e]);
-      if constexpr (SAME_WIDTH) out.v[e] = p.partial ? bit_cast<T>(acc.v[e]) : out.v[e];
+  for (int e = 0; e < N; e++) {
+    out.v[e] = op.finish(acc.v[e]);
+    if constexpr (SAME_WIDTH) out.v[e] = step.partial ? bit_cast<T>(acc.v[e]) : out.v[e];
+  }
+  result = bit_cast<u64>(out);
+  return true;
+}
+
+template <class Op> INLINE bool run_round(const Args& a, const Channel& c) {
+#pragma unroll 1
+  for (u32 s = 0; s < c.code->steps; s++) {
+    const Step step = c.steps()[s];
+    u32 first = step.first_operand, bytes = ports()[first].bytes;
+#pragma unroll 1
+    for (u32 at = 8 * threadIdx.x; at < bytes; at += 8 * blockDim.x) {
+      Fetch fetch;
+      if (step.kind == REDUCE) {
+        if (!gather<Op>(a, c, step, at, fetch.low)) return false;
+      } else if (fetch.start(a, first, at), !fetch.finish(a, c, first, at)) {
+        return false;
+      }
+#pragma unroll 1
+      for (u32 d = first + step.srcs; d < first + step.srcs + step.dsts; d++) put(ports()[d], at, fetch.low);
     }
-    for (u32 d = p.srcs; d < p.srcs + p.dsts; d++) p.put(ports()[d], unit, bit_cast<u64>(out));
+  }
+  return true;
+}
+
+template <class Op> INLINE bool run_lines(const Args& a, const Channel& c) {
+  const u32 operands = c.code->operands;
+#pragma unroll 1
+  for (u32 round = 0; round < a.rounds; round++) {
+    bool ok = true;
+#pragma unroll 1
+    for (u32 o = threadIdx.x; o < operands; o += blockDim.x) ok &= open_port(a, c, o, round);
+    if (__syncthreads_or(!ok)) return false;
+    ok = run_round<Op>(a, c);
+    // Nobody has read the headers of empty messages yet.
+#pragma unroll 1
+    for (u32 o = threadIdx.x; o < operands; o += blockDim.x) {
+      if (ok && ports()[o].bytes == 0 && ports()[o].flag && !c.operands()[o].outgoing) {
+        ok = await_header(a, links(a)[c.operands()[o].link], ports()[o].flag);
+      }
+    }
+    if (__syncthreads_or(!ok)) return false;
+#pragma unroll 1
+    for (u32 o = threadIdx.x; o < operands; o += blockDim.x) close_port(a, c, o, round);
   }
   return true;
 }

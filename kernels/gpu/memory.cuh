@@ -24,6 +24,11 @@ INLINE u64 load_acquire(const u64* p) {
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
   return v;
 }
+INLINE u64 load_relaxed(const u64* p) {
+  u64 v;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
 INLINE void store_relaxed(u64* p, u64 v) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
@@ -32,12 +37,27 @@ INLINE void store_release(u64* p, u64 v) {
 }
 INLINE void fence_sequential() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
-// These two stay within one GPU.
+// These stay within one GPU.
 INLINE u32 swap_word(u32* p, u32 v) { return atomicExch(p, v); }
 INLINE u32 increment(u32* p) {
   u32 old;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(p) : "memory");
   return old;
+}
+INLINE void increment_blindly(u32* p) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
+INLINE void tally(u64* p, u64 v) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(p), "l"(v)); }
+// draw counts from 0 to last, and then starts again.
+INLINE u32 draw(u32* p, u32 last) { return atomicInc(p, last); }
+
+constexpr u32 WARP = 32;
+INLINE u32 from_first_of_warp(u32 v) { return __shfl_sync(~0u, v, 0); }
+
+// A kernel may start before its stream's previous one has ended, and must not
+// touch anything that can change until this returns.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // load16 goes past the L1 cache, which may hold a queue slot's last message.
@@ -79,11 +99,22 @@ INLINE char* shared_memory() { return (char*)block_memory; }
 #else  // The same on a CPU, for tests on machines without a GPU.
 
 INLINE u64 load_acquire(const u64* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
+INLINE u64 load_relaxed(const u64* p) { return __atomic_load_n(p, __ATOMIC_RELAXED); }
 INLINE void store_relaxed(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELAXED); }
 INLINE void store_release(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
 INLINE void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 INLINE u32 swap_word(u32* p, u32 v) { return __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST); }
 INLINE u32 increment(u32* p) { return __atomic_fetch_add(p, 1, __ATOMIC_ACQ_REL); }
+INLINE void increment_blindly(u32* p) { increment(p); }
+INLINE void tally(u64* p, u64 v) { __atomic_fetch_add(p, v, __ATOMIC_RELAXED); }
+INLINE u32 draw(u32* p, u32 last) {
+  u32 old = __atomic_load_n(p, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(p, &old, old >= last ? 0 : old + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+  return old;
+}
+constexpr u32 WARP = 1;
+INLINE u32 from_first_of_warp(u32 v) { return v; }
+INLINE void await_previous_kernel() {}
 
 // A GPU faults on a misaligned access, so this does too.
 template <class P> INLINE P* aligned16(P* p) {

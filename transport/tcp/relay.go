@@ -166,14 +166,17 @@ func (r *relay) scan() error {
 		for range plan.Depth {
 			number := r.shipped[lane] + 1
 			header := &inbox.Headers[number%plan.Depth]
-			tag := header.Tag.Load()
-			if uint8(tag) != uint8(number) {
+			tag, length := header.Tag.Load(), header.Length.Load()
+			if uint8(tag) != uint8(number) || uint8(length) != uint8(number) {
 				break
 			}
-			length := header.Bytes.Load()
+			length >>= 8
 			payload, err := r.slot(r.out, lane, number, length)
 			if err != nil {
 				return err
+			}
+			if length&gpu.LinesBit != 0 && !linesComplete(payload, number) {
+				break
 			}
 			r.add(frameMessage, lane, tag, length)
 			r.batch = append(r.batch, payload)
@@ -184,6 +187,31 @@ func (r *relay) scan() error {
 		if open {
 			r.add(frameGate, i, 0, 0)
 		}
+	}
+	return nil
+}
+
+// linesComplete reports whether the lines have caught up with their header.
+func linesComplete(payload []byte, number uint32) bool {
+	words := hostmem.As[atomic.Uint64](payload)
+	for i := len(words) - 1; i >= 0; i-- {
+		if uint32(words[i].Load()>>32) != gpu.LineFlag(number) {
+			return false
+		}
+	}
+	return true
+}
+
+// readLines stores whole words, since a kernel trusts each by its flag.
+func readLines(reader *bufio.Reader, payload []byte) error {
+	words := hostmem.As[atomic.Uint64](payload)
+	for i := range words {
+		word, err := reader.Peek(8)
+		if err != nil {
+			return err
+		}
+		words[i].Store(binary.LittleEndian.Uint64(word))
+		_, _ = reader.Discard(8) // they are buffered
 	}
 	return nil
 }
@@ -217,7 +245,9 @@ func (r *relay) read() error {
 			g.Inbox(r.in, index).Credit.Store(value)
 		case kind == frameMessage && index < g.Lanes:
 			payload, err := r.slot(r.in, index, uint32(value), length)
-			if err == nil {
+			if err == nil && length&gpu.LinesBit != 0 {
+				err = readLines(reader, payload)
+			} else if err == nil {
 				_, err = io.ReadFull(reader, payload)
 			}
 			if err != nil {

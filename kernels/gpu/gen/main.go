@@ -10,7 +10,8 @@ import (
 	"github.com/goccl/goccl/kernels/gpu"
 )
 
-// Machine code for sm_X0 also runs on the later minor versions of X.
+// Machine code for sm_X0 also runs on the later minor versions of X. The PTX is
+// for GPUs that come after these.
 var architectures = []int{70, 80, 90, 100, 120}
 
 func main() {
@@ -23,10 +24,10 @@ func generate() error {
 	// A fused multiply-add would round differently from the host kernels.
 	args := []string{
 		"-fatbin", "-std=c++17", "-O3", "-fmad=false", "--threads=0", "-Wno-deprecated-gpu-targets",
-		"-Xfatbin=-compress-all", "-gencode=arch=compute_70,code=compute_70", "-o", "kernels.fatbin", "allreduce.cu",
+		"-Xfatbin=-compress-all", "-gencode=arch=compute_90,code=compute_90", "-o", "kernels.fatbin", "allreduce.cu",
 	}
 	for _, sm := range architectures {
-		args = append(args, fmt.Sprintf("-gencode=arch=compute_70,code=sm_%d", sm))
+		args = append(args, fmt.Sprintf("-gencode=arch=compute_%d,code=sm_%[1]d", sm))
 	}
 	nvcc := exec.Command("nvcc", args...)
 	nvcc.Stdout, nvcc.Stderr = os.Stdout, os.Stderr

@@ -104,18 +104,24 @@ API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle function, in
   return SUCCESS;
 }
 
-API cuLaunchKernel(Handle handle, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
-                   unsigned block_z, unsigned shared_bytes, Handle stream, void** params, const LaunchExtra* extra) {
+// The attributes that follow only let a kernel start early, which it need not.
+struct LaunchConfig {
+  unsigned blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes;
+  Handle stream;
+};
+
+API cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** params, const LaunchExtra* extra) {
   ENTER();
+  const unsigned blocks = config->blocks, threads = config->threads, shared_bytes = config->shared_bytes;
   Function* function = lookup(functions, handle);
   if (!function || function->device != current) return INVALID_HANDLE;
   if (!blocks || !threads || threads > kMaxThreads || shared_bytes > kMaxSharedBytes) return INVALID_VALUE;
-  if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || params || !extra) return NOT_SUPPORTED;
+  if (config->grid_y * config->grid_z * config->block_y * config->block_z != 1 || params || !extra) return NOT_SUPPORTED;
   if (extra->buffer_key != 1 || extra->size_key != 2 || extra->end != 0) return INVALID_VALUE;
   if (!extra->buffer || *extra->size > kMaxArgumentBytes) return INVALID_VALUE;
   auto* bytes = static_cast<const char*>(extra->buffer);
   std::vector<char> args(bytes, bytes + *extra->size);
-  return enqueue(stream, [=, kernel = function->kernel] { run_grid(kernel, args.data(), blocks, shared_bytes); });
+  return enqueue(config->stream, [=, kernel = function->kernel] { run_grid(kernel, args.data(), blocks, shared_bytes); });
 }
 
 API cuStreamBatchMemOp_v2(Handle stream, unsigned count, const MemoryOp* first, unsigned flags) {
