@@ -13,6 +13,7 @@ import (
 	"github.com/goccl/goccl/internal/control"
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/spin"
 )
 
 // Comm is one rank's membership of a job. It takes one call at a time: a second
@@ -25,7 +26,7 @@ type Comm struct {
 	job        *planner.Job
 
 	// busy is held for a call, and by Close for good. It guards host and gpu.
-	busy    atomic.Bool
+	busy    atomic.Uint32
 	history history
 	// lastCall is the last call that every rank is still there for.
 	lastCall atomic.Uint64
@@ -70,7 +71,7 @@ func (c *Comm) Size() int {
 // String keeps fmt out of the communicator's insides, which hold the job's secret.
 func (c *Comm) String() string { return fmt.Sprintf("goccl rank %d of %d", c.Rank(), c.Size()) }
 
-// acquire takes the communicator for a call. Release it with c.busy.Store(false).
+// acquire takes the communicator for a call.
 func (c *Comm) acquire(ctx context.Context) error {
 	switch {
 	case c == nil || c.size == 0:
@@ -79,7 +80,7 @@ func (c *Comm) acquire(ctx context.Context) error {
 		return errNilContext
 	case c.engines.Aborted.Load():
 		return c.Err()
-	case !c.busy.CompareAndSwap(false, true):
+	case !c.busy.CompareAndSwap(0, 1):
 		return c.whyTaken()
 	}
 	return nil
@@ -92,9 +93,11 @@ func (c *Comm) whyTaken() error {
 	return ErrBusy
 }
 
+func (c *Comm) release() { spin.Publish(&c.busy, 0) }
+
 // begin counts a collective call, which from here on cannot be taken back.
 func (c *Comm) begin(ctx context.Context, sig signature) (seq uint64, err error) {
-	// Either this sees a departure, or heardDeparture sees the call.
+	// A departure that is heard of just now is left to the watchdog.
 	if seq = c.history.add(sig); seq > c.lastCall.Load() {
 		return seq, c.departure()
 	}
@@ -124,7 +127,7 @@ func (c *Comm) Close() error {
 
 	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
 	var err error
-	for !c.busy.CompareAndSwap(false, true) {
+	for !c.busy.CompareAndSwap(0, 1) {
 		c.abort(interrupted, ErrClosed)
 		time.Sleep(100 * time.Microsecond)
 	}

@@ -95,7 +95,7 @@ func (c *Comm) reduceOnDevice(ctx context.Context, dst, src Buffer, op Op, q *Qu
 	if err := c.acquire(ctx); err != nil {
 		return err
 	}
-	defer c.busy.Store(false)
+	defer c.release()
 	g := &c.gpu
 	if dst.count > 0 {
 		if err := c.locate(&g.dst, "dst", dst); err != nil {

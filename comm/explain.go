@@ -26,7 +26,7 @@ func (c *Comm) Explain(b Buffer, op Op) (Route, error) {
 	if err := c.acquire(context.Background()); err != nil {
 		return Route{}, err
 	}
-	defer c.busy.Store(false)
+	defer c.release()
 	var chooser *planner.Planner
 	var links []engine.Traffic
 	switch {

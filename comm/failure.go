@@ -73,8 +73,12 @@ func (c *Comm) heardDeparture(rank int, calls uint64) {
 		c.lastCall.Store(calls)
 	}
 	c.mu.Unlock()
+	c.checkDepartures()
+}
+
+func (c *Comm) checkDepartures() {
 	// Only an abort ends the waits on the control plane, such as for a new link.
-	if c.history.calls.Load() > calls {
+	if c.history.calls.Load() > c.lastCall.Load() {
 		cause := c.departure()
 		c.abort(cause, errorOf(cause))
 	}

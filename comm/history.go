@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/goccl/goccl/internal/spin"
 )
 
 type callKind uint8
@@ -78,7 +80,7 @@ func (h *history) add(sig signature) uint64 {
 		h.next++
 		h.mu.Unlock()
 	}
-	h.calls.Store(seq)
+	spin.Publish64(&h.calls, seq)
 	return seq
 }
 

@@ -41,7 +41,7 @@ func (c *Comm) reduceOnHost(ctx context.Context, sig signature, dst, src Buffer,
 	if err != nil {
 		err = c.fail(ctx, err)
 	}
-	c.busy.Store(false)
+	c.release()
 	return err
 }
 

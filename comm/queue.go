@@ -60,7 +60,7 @@ func (q *Queue) Wait(ctx context.Context) error {
 		}
 		return err
 	}
-	defer c.busy.Store(false)
+	defer c.release()
 	device := c.gpu.engine.Load()
 	if device == nil {
 		return nil
@@ -73,8 +73,8 @@ func (q *Queue) Wait(ctx context.Context) error {
 
 // recall waits out the kernels of a communicator that failed between calls.
 func (c *Comm) recall() {
-	if device := c.gpu.engine.Load(); device != nil && c.busy.CompareAndSwap(false, true) {
-		defer c.busy.Store(false)
+	if device := c.gpu.engine.Load(); device != nil && c.busy.CompareAndSwap(0, 1) {
+		defer c.release()
 		device.Abort()
 		device.Recall()
 	}

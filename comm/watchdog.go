@@ -29,6 +29,7 @@ func (c *Comm) watch() {
 		case <-c.engines.Life.Done():
 			return
 		case now := <-ticker.C:
+			w.checkDepartures()
 			w.checkDevice(now)
 			w.checkPeers(now)
 		}
@@ -66,7 +67,7 @@ func (w *watchdog) checkPeers(now time.Time) {
 	peers := []int{next}
 	if queued := w.gpu.lastQueued.Load(); queued > w.agreed[next] {
 		seq = w.agreed[next] + 1
-	} else if w.busy.Load() {
+	} else if w.busy.Load() != 0 {
 		peers = slices.Compact(append(peers, int(w.engines.Awaited.Load())))
 	} else {
 		seq = 0

@@ -7,7 +7,7 @@ const fusedCopyBytes = 8 << 10
 // are either src's own memory or apart from it. The first streamed of them get
 // the hint of [Pass.Streamed]. Copy does not allocate.
 func Copy(dsts [][]byte, src []byte, streamed int) {
-	if len(dsts) == 1 && len(src) < fusedCopyBytes && len(src) <= len(dsts[0]) {
+	if len(dsts) == 1 && len(src) <= len(dsts[0]) && (len(src) < fusedCopyBytes || streamed <= 0 && len(src) <= pieceBytes) {
 		copy(dsts[0], src)
 		return
 	}

@@ -89,7 +89,7 @@ func (m message) slot() cuda.Ptr {
 	return cuda.Ptr(offset)
 }
 
-func (m message) tag() uint64  { return 0xabcdef<<8 | uint64(m.number) }
+func (m message) tag() uint64 { return 0xabcdef<<8 | uint64(m.number) }
 func (m message) data() []byte {
 	data := payload(uint64(m.lane)<<8|uint64(m.number), m.length)
 	for at := 4; m.lines && at < len(data); at += 8 {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,6 +24,7 @@ type Host struct {
 	own     side
 	stream  bool
 	pending bool // the partners' offers have yet to be read
+	never   bool
 	pass    kernels.Pass
 }
 
@@ -53,7 +55,7 @@ type HostRoute struct {
 	partners []*hostPeer // mappers that the plan lends to or borrows from
 	streams  []*hostPeer
 	// Operands of the widest step.
-	srcs, dsts [][]byte
+	operands, srcs, dsts [][]byte // the last two are halves of the first
 }
 
 type hostChannel struct {
@@ -64,6 +66,8 @@ type hostChannel struct {
 type hostStep struct {
 	kind       plan.Kind
 	partial    bool
+	streams    bool  // a copy between our memory and one socket
+	skip       *bool // the peer does the work, on a buffer that we have lent it
 	block, lag int
 	wide       int
 	srcs, dsts []hostOperand
@@ -71,8 +75,7 @@ type hostStep struct {
 
 type hostOperand struct {
 	peer   *hostPeer // nil if local
-	side   *side     // where the operand lies if it is not a message
-	buffer plan.Buffer
+	buffer *[]byte   // an element of a side; the operand is a message while that is nil
 	block  int
 }
 
@@ -106,9 +109,17 @@ func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRou
 			r.partners = append(r.partners, peer)
 		}
 	}
+	srcs, dsts := 0, 0
 	for _, channel := range p.Channels {
-		r.channels = append(r.channels, h.bind(r, channel, slotBytes))
+		bound := hostChannel{maxLag: channel.MaxLag()}
+		for _, s := range channel {
+			bound.steps = append(bound.steps, h.bind(s, slotBytes))
+			srcs, dsts = max(srcs, len(s.Srcs)), max(dsts, len(s.Dsts))
+		}
+		r.channels = append(r.channels, bound)
 	}
+	r.operands = make([][]byte, srcs+dsts)
+	r.srcs, r.dsts = r.operands[:srcs], r.operands[srcs:]
 	return r, nil
 }
 
@@ -125,29 +136,31 @@ func (h *Host) connect(ctx context.Context, rank, slotBytes int) (*hostPeer, err
 	return peer, nil
 }
 
-func (h *Host) bind(r *HostRoute, channel plan.Channel, slotBytes int) hostChannel {
-	operands := func(list []plan.Operand, widest *[][]byte) (bound []hostOperand) {
+func (h *Host) bind(s plan.Step, slotBytes int) hostStep {
+	operands := func(list []plan.Operand) (bound []hostOperand) {
 		for _, o := range list {
-			b := hostOperand{side: &h.own, buffer: o.Buffer, block: o.Block}
+			b := hostOperand{buffer: &h.own[o.Buffer], block: o.Block}
 			if o.Peer != plan.Local {
 				b.peer = h.peers[hostKey{o.Peer, slotBytes}]
-				b.side = &b.peer.borrowed
+				b.buffer = &b.peer.borrowed[o.Buffer]
 			}
 			bound = append(bound, b)
 		}
-		if len(list) > len(*widest) {
-			*widest = make([][]byte, len(list))
-		}
 		return bound
 	}
-	c := hostChannel{maxLag: channel.MaxLag()}
-	for _, s := range channel {
-		c.steps = append(c.steps, hostStep{
-			kind: s.Kind, partial: s.Partial, block: s.Block, lag: s.Lag, wide: s.Wide,
-			srcs: operands(s.Srcs, &r.srcs), dsts: operands(s.Dsts, &r.dsts),
-		})
+	step := hostStep{
+		kind: s.Kind, partial: s.Partial, block: s.Block, lag: s.Lag, wide: s.Wide,
+		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &h.never,
 	}
-	return c
+	from, to := step.srcs[0].peer, step.dsts[0].peer
+	switch s.Kind {
+	case plan.Lend:
+		step.skip = &to.lent[plan.Input]
+	case plan.Land:
+		step.skip = &from.lent[plan.Output]
+	}
+	step.streams = s.Kind != plan.Reduce && len(s.Dsts) == 1 && (from == nil) != (to == nil) && cmp.Or(from, to).stream != nil
+	return step
 }
 
 // Traffic describes every link.

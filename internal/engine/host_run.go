@@ -10,15 +10,16 @@ import (
 
 // streamBytes is the size from which an output that is not also the input
 // bypasses the cache: together they would no longer fit in it.
-const streamBytes = 8 << 20
+const streamBytes = 12 << 20
 
 // HostCall is a Call made ready to run any number of times.
 type HostCall struct {
 	Call
-	route          *HostRoute
-	reducer        kernels.Reducer
-	size, wideSize int
-	chunks         int
+	route                  *HostRoute
+	reducer                kernels.Reducer
+	size, wideSize         int
+	chunks                 int
+	blockBytes, chunkBytes int
 }
 
 // Prepare binds a call to a route.
@@ -26,6 +27,7 @@ func (h *Host) Prepare(r *HostRoute, c Call) HostCall {
 	return HostCall{
 		Call: c, route: r, reducer: kernels.NewReducer(c.Type, c.Op, h.Size),
 		size: c.Type.Size(), wideSize: kernels.Accumulator(c.Type, c.Op).Size(), chunks: c.Shape.Chunks(),
+		blockBytes: c.Shape.BlockLen * c.Type.Size(), chunkBytes: c.Shape.ChunkLen * c.Type.Size(),
 	}
 }
 
@@ -42,9 +44,10 @@ func (h *Host) Run(ctx context.Context, c *HostCall, seq uint64, dst, src []byte
 		err = h.reclaim(err)
 	}
 	// The caller's memory is not ours to keep alive.
-	h.ctx, h.own = nil, side{}
-	clear(r.srcs)
-	clear(r.dsts)
+	h.ctx, h.own[plan.Input], h.own[plan.Output] = nil, nil, nil
+	for i := 0; i < len(r.operands); i++ { // clear would cost a tenth of a small call
+		r.operands[i] = nil
+	}
 	return err
 }
 
@@ -76,11 +79,11 @@ func (h *Host) runChannel(c *HostCall, channel *hostChannel) error {
 		for i := range channel.steps {
 			s := &channel.steps[i]
 			chunk := round - s.lag
-			if uint(chunk) >= uint(c.chunks) || s.skipped() {
+			if uint(chunk) >= uint(c.chunks) || *s.skip {
 				continue
 			}
 			if n := c.Shape.Len(s.block, chunk); n > 0 {
-				if err := h.step(c, s, chunk, n); err != nil {
+				if err := h.step(c, s, chunk*c.chunkBytes, n); err != nil {
 					return err
 				}
 			}
@@ -95,57 +98,64 @@ func (h *Host) runChannel(c *HostCall, channel *hostChannel) error {
 	return nil
 }
 
-// skipped reports whether the peer does the step's work on our buffer.
-func (s *hostStep) skipped() bool {
-	return s.kind == plan.Lend && s.dsts[0].peer.lent[plan.Input] || s.kind == plan.Land && s.srcs[0].peer.lent[plan.Output]
-}
-
 // direct reports whether an operand is memory at hand and not a message.
-func (o *hostOperand) direct() bool { return o.side[o.buffer] != nil }
+func (o *hostOperand) direct() bool { return *o.buffer != nil }
 
-func (o *hostOperand) memory(c *HostCall, chunk, bytes int) []byte {
-	return o.side[o.buffer][c.Shape.Offset(o.block, chunk)*c.size:][:bytes]
+// memory returns the bytes at an offset within a direct operand's block.
+func (o *hostOperand) memory(c *HostCall, offset, bytes int) []byte {
+	offset += o.block * c.blockBytes
+	return (*o.buffer)[offset : offset+bytes]
 }
 
-func (h *Host) step(c *HostCall, s *hostStep, chunk, n int) (err error) {
+// step runs one step on n elements. A small call is little more than this, so
+// it tries each link itself before it calls what waits.
+func (h *Host) step(c *HostCall, s *hostStep, offset, n int) (err error) {
 	if h.pending && s.kind != plan.Lend {
 		if err := h.accept(); err != nil {
 			return err
 		}
 	}
 	narrow := n * c.size
-	if len(h.route.streams) > 0 && s.kind != plan.Reduce && len(s.dsts) == 1 {
-		if done, err := h.streamStep(c, s, chunk, narrow); done {
-			return err
-		}
+	if s.streams {
+		return h.streamStep(c, s, offset, narrow)
 	}
-	srcs, dsts := h.route.srcs[:len(s.srcs)], h.route.dsts[:len(s.dsts)]
+	p := &h.pass
+	srcs, dsts := c.route.srcs[:len(s.srcs)], c.route.dsts[:len(s.dsts)]
 	streamed, bytes := 0, narrow
 	if s.partial {
 		bytes = n * c.wideSize
 	}
 	for i := range s.dsts {
-		if o := &s.dsts[i]; o.direct() {
-			if dsts[i] = o.memory(c, chunk, bytes); h.stream && streamed == i {
+		o := &s.dsts[i]
+		if o.direct() {
+			if dsts[i] = o.memory(c, offset, bytes); h.stream && streamed == i {
 				streamed++
 			}
-		} else if dsts[i], err = h.reserve(o.peer, o.peer.link, bytes); err != nil {
-			return err
+			continue
+		}
+		if dsts[i], err = o.peer.link.Reserve(bytes); dsts[i] == nil {
+			if dsts[i], err = h.awaitRoom(o.peer, o.peer.link, bytes, err); err != nil {
+				return err
+			}
 		}
 	}
+	p.Dsts, p.Srcs, p.Count, p.Wide, p.Partial, p.Streamed = dsts, srcs, n, s.wide, s.partial, streamed
 	for i := range s.srcs {
+		o := &s.srcs[i]
 		if bytes = narrow; i < s.wide {
 			bytes = n * c.wideSize
 		}
-		if o := &s.srcs[i]; o.direct() {
-			srcs[i] = o.memory(c, chunk, bytes)
-		} else if srcs[i], err = h.peek(o.peer, o.peer.link, bytes); err != nil {
-			return err
+		if o.direct() {
+			srcs[i] = o.memory(c, offset, bytes)
+			continue
+		}
+		if srcs[i], err = o.peer.link.Peek(h.tag, bytes); srcs[i] == nil {
+			if srcs[i], err = h.awaitMessage(o.peer, o.peer.link, bytes, err); err != nil {
+				return err
+			}
 		}
 	}
 	if s.kind == plan.Reduce {
-		p := &h.pass
-		p.Dsts, p.Srcs, p.Count, p.Wide, p.Partial, p.Streamed = dsts, srcs, n, s.wide, s.partial, streamed
 		c.reducer.Reduce(p)
 	} else {
 		kernels.Copy(dsts, srcs[0], streamed)
@@ -183,17 +193,13 @@ func (h *Host) publish(s *hostStep, dsts, srcs [][]byte) error {
 	return nil
 }
 
-// streamStep does a plain copy between memory and a socket without a slot. It
-// returns false if the step is not one.
-func (h *Host) streamStep(c *HostCall, s *hostStep, chunk, bytes int) (bool, error) {
+// streamStep does a plain copy between memory and a socket without a slot.
+func (h *Host) streamStep(c *HostCall, s *hostStep, offset, bytes int) error {
 	src, dst := &s.srcs[0], &s.dsts[0]
-	switch {
-	case src.peer == nil && dst.peer != nil && dst.peer.stream != nil:
+	if src.peer == nil {
 		dst.peer.Written += uint64(bytes)
-		return true, h.send(dst.peer, src.memory(c, chunk, bytes))
-	case dst.peer == nil && src.peer != nil && src.peer.stream != nil:
-		src.peer.Read += uint64(bytes)
-		return true, h.receive(src.peer, dst.memory(c, chunk, bytes))
+		return h.send(dst.peer, src.memory(c, offset, bytes))
 	}
-	return false, nil
+	src.peer.Read += uint64(bytes)
+	return h.receive(src.peer, dst.memory(c, offset, bytes))
 }

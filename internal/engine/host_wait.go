@@ -11,27 +11,47 @@ import (
 const flushNap = 100 * time.Microsecond
 
 func (h *Host) reserve(p *hostPeer, q transport.Queue, n int) ([]byte, error) {
-	for b := (spin.Backoff{Crowd: h.Crowd}); ; {
-		room, err := q.Reserve(n)
-		if room != nil {
-			return room, nil
+	room, err := q.Reserve(n)
+	if room == nil {
+		return h.awaitRoom(p, q, n, err)
+	}
+	return room, nil
+}
+
+func (h *Host) peek(p *hostPeer, q transport.Queue, n int) ([]byte, error) {
+	msg, err := q.Peek(h.tag, n)
+	if msg == nil {
+		return h.awaitMessage(p, q, n, err)
+	}
+	return msg, nil
+}
+
+// awaitRoom follows a Reserve that returned nil and err.
+func (h *Host) awaitRoom(p *hostPeer, q transport.Queue, n int, err error) (room []byte, _ error) {
+	sockets := len(h.route.streams) > 0
+	for b := (spin.Backoff{Crowd: h.Crowd}); room == nil; room, err = q.Reserve(n) {
+		if err == nil && !sockets && b.Spin() {
+			continue
 		}
 		if err = h.pause(&b, p, q, transport.Room, err); err != nil {
 			return nil, err
 		}
 	}
+	return room, nil
 }
 
-func (h *Host) peek(p *hostPeer, q transport.Queue, n int) ([]byte, error) {
-	for b := (spin.Backoff{Crowd: h.Crowd}); ; {
-		msg, err := q.Peek(h.tag, n)
-		if msg != nil {
-			return msg, nil
+// awaitMessage follows a Peek that returned nil and err.
+func (h *Host) awaitMessage(p *hostPeer, q transport.Queue, n int, err error) (msg []byte, _ error) {
+	sockets := len(h.route.streams) > 0
+	for b := (spin.Backoff{Crowd: h.Crowd}); msg == nil; msg, err = q.Peek(h.tag, n) {
+		if err == nil && !sockets && b.Spin() {
+			continue
 		}
 		if err = h.pause(&b, p, q, transport.Message, err); err != nil {
 			return nil, err
 		}
 	}
+	return msg, nil
 }
 
 // retry repeats an operation on a stream until it is done.
@@ -65,7 +85,8 @@ func (h *Host) flush() error {
 	return nil
 }
 
-// pause follows a poll of q that found nothing, or that failed.
+// pause follows a poll of q that failed, or a spell of polls that found nothing.
+// One poll of a socket takes as long as a spell.
 func (h *Host) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e transport.Event, failure error) error {
 	if failure != nil {
 		return &LinkError{p.Peer, failure}
@@ -78,9 +99,6 @@ func (h *Host) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e transpor
 		} else if !flushed && other != p {
 			longest = flushNap
 		}
-	}
-	if b.Spin() {
-		return nil
 	}
 	if err := h.ended(h.ctx); err != nil {
 		return err

@@ -47,31 +47,6 @@ func reserve(fd, size int) error {
 	return nil
 }
 
-// Map maps the whole of a file from NewFile, which may then be closed.
-func Map(file *os.File) ([]byte, error) {
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	mem, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
-	if err != nil {
-		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w", info.Size(), err)
-	}
-	return mem, nil
-}
-
-// Private maps size zeroed bytes that lie outside the Go heap.
-func Private(size int) ([]byte, error) {
-	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil, fmt.Errorf("mapping %d bytes: %w", size, err)
-	}
-	return mem, nil
-}
-
-// Unmap releases the result of Map or Private.
-func Unmap(mem []byte) error { return unix.Munmap(mem) }
-
 // Address returns where b starts.
 func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 

@@ -60,8 +60,8 @@ func ForHost(j *Job, rank int) *Planner {
 		m.chunkBytes = cachedHostChunk
 	}
 	m.geometry = func(linkBytes int) gpu.Geometry {
-		// A socket has a slot to receive into, besides those that it sends from.
-		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(plan.Depth+1)&^(alignBytes-1)))}
+		// A link in memory has two buffers for each message that it holds.
+		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(2*plan.Depth)&^(alignBytes-1)))}
 	}
 	m.rates = func(rank, _ int) plan.Rates {
 		crowding := max(1, j.Crowding(rank))

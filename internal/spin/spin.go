@@ -11,7 +11,8 @@ import (
 const (
 	// pollsPerClock keeps the clock, which is slower than a poll, out of short waits.
 	pollsPerClock = 128
-	spinFor       = 20 * time.Microsecond
+	// spinFor is what a wait loses when another load has put the peer on our core.
+	spinFor = 3 * time.Microsecond
 	// yieldFor covers the time that a peer takes over a chunk. Waking from
 	// sleep costs tens of microseconds.
 	yieldFor = 2 * time.Millisecond
@@ -52,7 +53,7 @@ func (b *Backoff) Yield() time.Duration {
 	}
 	b.Waited = now - b.start
 	if b.Waited >= yieldFor {
-		return min(b.Waited/16, Nap)
+		return min(b.Waited/64, Nap)
 	}
 	long := b.Waited >= spinFor
 	// Gosched wakes idle threads, which is wasted unless goroutines are waiting.
@@ -67,7 +68,12 @@ func (b *Backoff) Yield() time.Duration {
 
 // Pause is a whole turn of a wait that nothing can wake.
 func (b *Backoff) Pause() {
-	if !b.Spin() {
-		time.Sleep(min(b.Yield(), time.Millisecond))
+	if b.Spin() {
+		return
+	}
+	// Go's timers would round a short sleep up to a millisecond.
+	if nap := b.Yield(); nap > 0 {
+		duration := unix.NsecToTimespec(int64(min(nap, time.Millisecond)))
+		_ = unix.Nanosleep(&duration, nil) // a signal only ends it early
 	}
 }

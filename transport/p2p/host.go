@@ -69,7 +69,7 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 	if _, err := transport.Swap(ctx, p, true); err != nil {
 		return nil, err
 	}
-	return &hostLink{slots.NewLink(ours.inbox, theirs.inbox, slotBytes), ours, theirs}, nil
+	return &hostLink{slots.NewLink(ours.inbox, theirs.inbox, slotBytes, p.Leads()), ours, theirs}, nil
 }
 
 func setWaiting(name string, e *end) {

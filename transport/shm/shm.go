@@ -46,7 +46,7 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 		return nil, err
 	}
 	return &hostLink{
-		Link: slots.NewLink(in, out, slotBytes), conn: conn, in: in, out: out,
+		Link: slots.NewLink(in, out, slotBytes, p.Leads()), conn: conn, in: in, out: out,
 		lender: lender{sent: map[*hostmem.Region]bool{}}, borrower: borrower{mapped: map[uint64][]byte{}},
 	}, nil
 }

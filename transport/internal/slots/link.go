@@ -5,14 +5,15 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport"
 )
 
 // flags are written by the sender of a direction.
 type flags struct {
-	inside  atomic.Uint32
+	revoked atomic.Uint32 // first, as in ledger
 	_       [apart - 4]byte
-	revoked atomic.Uint32
+	inside  atomic.Uint32
 	_       [apart - 4]byte
 }
 
@@ -31,10 +32,10 @@ func InboxBytes(slotBytes int) int {
 }
 
 // NewLink lays a link over two zeroed inboxes that start on a cache line. The
-// peer passes them the other way round.
-func NewLink(in, out []byte, slotBytes int) Link {
+// peer passes them the other way round, and one of the two leads.
+func NewLink(in, out []byte, slotBytes int, leads bool) Link {
 	queue := func(offset, slotBytes int) Queue {
-		return Queue{in: newDirection(in[offset:], slotBytes), out: newDirection(out[offset:], slotBytes)}
+		return newQueue(in[offset:], out[offset:], slotBytes, leads)
 	}
 	return Link{
 		signals: queue(flagBytes, transport.OfferBytes),
@@ -54,7 +55,7 @@ func (l *Link) Guard() transport.Guard { return l }
 func (l *Link) Enter() { l.ours.inside.Store(1) }
 
 // Leave implements transport.Guard.
-func (l *Link) Leave() { l.ours.inside.Store(0) }
+func (l *Link) Leave() { spin.Publish(&l.ours.inside, 0) }
 
 // Revoked implements transport.Guard.
 func (l *Link) Revoked() bool { return l.theirs.revoked.Load() != 0 }
