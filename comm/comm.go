@@ -24,6 +24,7 @@ type Comm struct {
 	log        *slog.Logger
 	plane      *control.Plane
 	job        *planner.Job
+	topology   topology
 
 	// busy is held for a call, and by Close for good. It guards host and gpu.
 	busy    atomic.Uint32

@@ -164,7 +164,7 @@ func (c *Comm) prepareOnDevice(ctx context.Context, sig signature, b Buffer, op 
 	if g.routes[choice.Option] == nil {
 		option := &g.planner.Options[choice.Option]
 		barrier := func(ctx context.Context) error { return c.meet(ctx, question(uint64(sig))) }
-		if g.routes[choice.Option], err = device.Route(ctx, option.Plan, option.Geometry, option.MaxPeers, barrier); err != nil {
+		if g.routes[choice.Option], err = device.Route(ctx, option.Plan(c.rank), option.Geometry, option.MaxPeers, barrier); err != nil {
 			return engine.DeviceCall{}, err
 		}
 	}
@@ -192,6 +192,11 @@ func (c *Comm) startDevice(ctx context.Context) error {
 		return errors.New("more ranks share a GPU than it can run kernels for at once")
 	}
 	o.Broken = func(err error) { _ = c.fail(context.Background(), err) } // the next call returns it
+	wiring, node, err := c.agreeOnGPUs(ctx, own.Device, gpus)
+	if err != nil {
+		return err
+	}
+	o.Node, o.Distant = node, func(peer int) string { return wiring.Distant(c.job, c.rank, peer) }
 	o.Tenants = c.tenants(gpus)
 	device, err := engine.NewDevice(&c.engines, o)
 	if err != nil {
@@ -199,7 +204,7 @@ func (c *Comm) startDevice(ctx context.Context) error {
 	}
 	g := &c.gpu
 	g.engine.Store(device)
-	g.planner, g.calls = planner.ForDevice(c.job, gpus, c.rank), new(callCache[engine.DeviceCall])
+	g.planner, g.calls = planner.ForDevice(c.job, gpus, wiring), new(callCache[engine.DeviceCall])
 	g.routes = make([]*engine.DeviceRoute, len(g.planner.Options))
 	c.log.Info(fmt.Sprintf("rank %d uses GPU %d", c.rank, own.Ordinal), "name", own.Name, "bus", own.BusID, "blocks", o.Lanes, "gated", o.Gated)
 	return nil

@@ -68,7 +68,7 @@ func (c *Comm) runOnHost(ctx context.Context, sig signature, seq uint64, dst, sr
 
 func (c *Comm) hostPlanner() *planner.Planner {
 	if h := &c.host; h.planner == nil {
-		h.planner = planner.ForHost(c.job, c.rank)
+		h.planner = planner.ForHost(c.job, c.topology.wiring)
 		h.routes = make([]*engine.HostRoute, len(h.planner.Options))
 	}
 	return c.host.planner
@@ -79,7 +79,7 @@ func (c *Comm) prepareOnHost(ctx context.Context, sig signature, b Buffer, op Op
 	choice := c.hostPlanner().Choose(b.count, b.Type(), op)
 	if h.routes[choice.Option] == nil {
 		option := &h.planner.Options[choice.Option]
-		if h.routes[choice.Option], err = h.engine.Route(ctx, option.Plan, option.Geometry.SlotBytes); err != nil {
+		if h.routes[choice.Option], err = h.engine.Route(ctx, option.Plan(c.rank), option.Geometry.SlotBytes); err != nil {
 			return engine.HostCall{}, err
 		}
 	}

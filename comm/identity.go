@@ -36,10 +36,8 @@ func localHost() uint64 {
 }
 
 func describeSelf(cfg *config.Config) planner.Member {
-	m := planner.Member{
-		Machine: digest(bootID()), Host: localHost(), Process: thisProcess(), Nonce: digest(rand.Text()),
-		Transports: cfg.Transports, Algorithms: cfg.AllReduce, Protocols: cfg.Protocols,
-	}
+	m := planner.MemberOf(cfg)
+	m.Machine, m.Host, m.Process, m.Nonce = digest(bootID()), localHost(), thisProcess(), digest(rand.Text())
 	if cfg.HostID != "" {
 		m.Host = digest(cfg.HostID)
 	}

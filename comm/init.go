@@ -92,6 +92,10 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 	for _, note := range o.config.Notes {
 		o.log.Info(note)
 	}
+	found, err := survey(o.config)
+	if err != nil {
+		return nil, fmt.Errorf("goccl: %w", err)
+	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	comms := make([]*Comm, n)
@@ -101,7 +105,7 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 	for i := range comms {
 		group.Go(func() {
 			var err error
-			if comms[i], err = join(ctx, id, first+i, size, o.devices[i%len(o.devices)], o); err != nil {
+			if comms[i], err = join(ctx, id, first+i, size, o.devices[i%len(o.devices)], o, found); err != nil {
 				once.Do(func() { failure = err })
 				cancel(err)
 			}
@@ -117,8 +121,8 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 	return nil, failure
 }
 
-func join(ctx context.Context, id ID, rank, size, device int, o *options) (*Comm, error) {
-	c := &Comm{rank: rank, size: size, config: o.config, log: o.log.With("rank", rank), closeDone: make(chan struct{})}
+func join(ctx context.Context, id ID, rank, size, device int, o *options, found topology) (*Comm, error) {
+	c := &Comm{rank: rank, size: size, config: o.config, topology: found, log: o.log.With("rank", rank), closeDone: make(chan struct{})}
 	c.gpu.ordinal.Store(int64(device))
 	c.lastCall.Store(math.MaxUint64)
 	c.engines.Life, c.endLife = context.WithCancel(context.Background())
@@ -144,6 +148,10 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options) (*Comm
 		return nil, errors.Join(fmt.Errorf("goccl: %w", err), plane.Close(0))
 	}
 	c.start()
+	if err := c.agreeOnHosts(ctx); err != nil {
+		err = c.fail(ctx, err) // the other ranks may be waiting for us
+		return nil, errors.Join(err, c.Close())
+	}
 	return c, nil
 }
 

@@ -21,6 +21,10 @@ type DeviceSpec struct {
 	Arena *devmem.Arena
 	// Gated asks for gates as well as inboxes.
 	Gated bool
+	// Node is where inboxes in host memory lie.
+	Node hostmem.Node
+	// Distant, if set, says why a peer's GPU is too far for p2p, or "". Both ends agree.
+	Distant func(peer int) string
 	// Busy reports whether a kernel may yet use the link.
 	Busy func() bool
 	// Broken reports a failure of the link while no call is at hand to take it.

@@ -72,10 +72,10 @@ func (c *FileConn) Swap(ctx context.Context, note Note, file *os.File) (Note, *o
 	return note, file, err
 }
 
-// SwapMemory makes size bytes of shared memory at each end, and maps both. The
-// caller releases them with hostmem.Unmap.
-func (c *FileConn) SwapMemory(ctx context.Context, size int) (ours, theirs []byte, err error) {
-	ourFile, err := hostmem.NewFile(size)
+// SwapMemory makes size bytes of shared memory at each end, and maps both. Ours
+// lies on node. The caller releases them with hostmem.Unmap.
+func (c *FileConn) SwapMemory(ctx context.Context, size int, node hostmem.Node) (ours, theirs []byte, err error) {
+	ourFile, err := node.NewFile(size)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -32,6 +32,23 @@ func (set Algorithms) Has(a Algorithms) bool { return set&a == a }
 // String returns the set as NCCL_ALGO takes it, such as "Ring,Tree".
 func (set Algorithms) String() string { return setNames(uint8(set), algorithmNames) }
 
+// Hierarchy says which forms Ring and Tree may take across hosts. Zero allows both.
+type Hierarchy uint8
+
+// The forms.
+const (
+	Flat Hierarchy = 1 + iota
+	Layered
+)
+
+func parseHierarchy(text string) (Hierarchy, error) {
+	layered, err := parseBool(text)
+	if layered {
+		return Layered, err
+	}
+	return Flat, err
+}
+
 // Protocols is a set of the ways in which kernels frame their messages.
 type Protocols uint8
 

@@ -21,6 +21,7 @@ type Config struct {
 	Transports Transports // what the settings leave; WhyNot explains the rest
 	AllReduce  Algorithms // never empty
 	Protocols  Protocols  // never empty
+	Hierarchy  Hierarchy
 
 	HostID string // replaces the host's identity if set
 	CommID string // host:port of rank 0, or ""
@@ -34,6 +35,7 @@ type Config struct {
 	Silence time.Duration // how long a rank may be silent before it counts as dead
 
 	TopoFile     string
+	TopoOverlay  string
 	TopoDumpFile string
 	TopoDumpRank int
 	P2PLevel     string // path type such as "PXB", "" if unset

@@ -108,6 +108,11 @@ var settings = []Setting{
 		apply: applyAlgo,
 	},
 	{
+		Name: "GOCCL_HIERARCHICAL", Default: "by cost model",
+		Doc:   "Across hosts `Ring` also allows `HierRing`, and `Tree` allows `HierTree`. 1 leaves only these [hierarchical forms](topology.md#algorithms), and 0 only the flat ones.",
+		apply: field(func(c *Config) *Hierarchy { return &c.Hierarchy }, parseHierarchy),
+	},
+	{
 		Name: "NCCL_PROTO", Default: "by cost model",
 		Doc:   "How GPU kernels frame messages, in the grammar of `NCCL_ALGO`: `LL` (a flag in every word, for small calls) or `Simple`. Long rings, wide partial results and processes that take turns on a GPU always use `Simple`.",
 		apply: applyProto,
@@ -143,9 +148,14 @@ var settings = []Setting{
 		apply: applySilence,
 	},
 	{
-		Name: "NCCL_TOPO_FILE", Default: "none",
+		Name: "NCCL_TOPO_FILE", Default: "`/var/run/nvidia-topologyd/virtualTopology.xml` if present",
 		Doc:   "A topology in NCCL's XML, merged with what is detected.",
 		apply: field(func(c *Config) *string { return &c.TopoFile }, parseText),
+	},
+	{
+		Name: "GOCCL_TOPO_OVERLAY", Default: "none",
+		Doc:   "A topology file to [plan for in place of the real hardware](topology.md#laying-a-file-over-other-hardware): each host's i-th rank plays the file's i-th GPU. Set it on all ranks or none.",
+		apply: field(func(c *Config) *string { return &c.TopoOverlay }, parseText),
 	},
 	{
 		Name: "NCCL_TOPO_DUMP_FILE", Default: "none",

@@ -32,6 +32,9 @@ type DeviceOptions struct {
 	Gated bool
 	// Tenants are this process's ranks on the GPU, or nil if we are alone.
 	Tenants *Tenants
+	// Node and Distant are as in transport.DeviceSpec.
+	Node    hostmem.Node
+	Distant func(peer int) string
 	// Broken reports the failure of a relayed link.
 	Broken func(error)
 }
@@ -77,7 +80,7 @@ func (d *Device) allocate() (err error) {
 		return err
 	}
 	d.onClose(func() error { return d.GPU.DestroyStream(d.stream) })
-	page, err := hostmem.Private(4096)
+	page, err := d.Node.Private(4096)
 	if err != nil {
 		return err
 	}

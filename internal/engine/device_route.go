@@ -82,7 +82,7 @@ func (d *Device) linkSet(g gpu.Geometry, maxPeers int) (*linkSet, error) {
 	arena := devmem.NewArena(d.GPU.Device, g.Bytes(), maxPeers)
 	d.onClose(arena.Close)
 	d.sets[g] = &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
-		Device: d.GPU.Device, Stream: d.stream, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy,
+		Device: d.GPU.Device, Stream: d.stream, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
 		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) },
 	}}
 	return d.sets[g], nil

@@ -13,7 +13,10 @@ import (
 
 // NewFile returns size zeroed bytes. They are reserved now and sealed against
 // shrinking, so touching a mapping never faults.
-func NewFile(size int) (*os.File, error) {
+func NewFile(size int) (*os.File, error) { return FirstTouch.NewFile(size) }
+
+// NewFile is [NewFile] with the pages on a node.
+func (n Node) NewFile(size int) (*os.File, error) {
 	var system unix.Sysinfo_t
 	if err := unix.Sysinfo(&system); err == nil && uint64(size)/uint64(system.Unit) > system.Totalram+system.Totalswap {
 		return nil, fmt.Errorf("%d bytes are more than the machine has", size)
@@ -23,6 +26,7 @@ func NewFile(size int) (*os.File, error) {
 		return nil, fmt.Errorf("memfd_create: %w", err)
 	}
 	file := os.NewFile(uintptr(fd), "goccl")
+	n.preferFile(fd, size)
 	if err = reserve(fd, size); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}

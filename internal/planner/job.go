@@ -4,6 +4,7 @@ package planner
 
 import (
 	"errors"
+	"fmt"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +21,17 @@ type Member struct {
 	Transports             config.Transports
 	Algorithms             config.Algorithms
 	Protocols              config.Protocols
+	Hierarchy              config.Hierarchy
+	Overlaid               bool // the rank plays a GPU of GOCCL_TOPO_OVERLAY
+	Rules
+}
+
+// MemberOf returns a member with only its settings.
+func MemberOf(cfg *config.Config) Member {
+	return Member{
+		Transports: cfg.Transports, Algorithms: cfg.AllReduce, Protocols: cfg.Protocols,
+		Hierarchy: cfg.Hierarchy, Overlaid: cfg.TopoOverlay != "", Rules: RulesOf(cfg),
+	}
 }
 
 // GPU is what a rank tells the others at its first device call.
@@ -39,15 +51,24 @@ type Job struct {
 	Transports config.Transports
 	Algorithms config.Algorithms
 	Protocols  config.Protocols
+	Overlaid   bool
 
-	processes int
-	crowding  map[uint64]float64 // ranks per core, by machine
+	onlyFlat, onlyLayered bool
+	rdma                  bool    // only in predictions: hosts are joined as their NICs allow
+	places                []place // by rank
+	processes             int
+	crowding              map[uint64]float64 // ranks per core, by machine
 }
+
+type place struct{ host, seat int }
+
+// Place returns a rank's index in Hosts, and its index there.
+func (j *Job) Place(rank int) (host, seat int) { return j.places[rank].host, j.places[rank].seat }
 
 // NewJob fails if the members' settings leave nothing to run.
 func NewJob(members []Member) (*Job, error) {
 	j := &Job{
-		Members: members, crowding: map[uint64]float64{},
+		Members: members, crowding: map[uint64]float64{}, Overlaid: members[0].Overlaid,
 		Transports: config.AllTransports, Algorithms: config.AllAlgorithms, Protocols: config.AllProtocols,
 	}
 	hosts, processes, cpus := map[uint64]int{}, map[uint64]bool{}, map[uint64]*unix.CPUSet{}
@@ -57,6 +78,11 @@ func NewJob(members []Member) (*Job, error) {
 		if _, known := hosts[m.Host]; !known {
 			hosts[m.Host], j.Hosts = len(j.Hosts), append(j.Hosts, nil)
 		}
+		if m.Overlaid != j.Overlaid {
+			return nil, fmt.Errorf("only one of ranks 0 and %d has GOCCL_TOPO_OVERLAY set", rank)
+		}
+		j.onlyFlat, j.onlyLayered = j.onlyFlat || m.Hierarchy == config.Flat, j.onlyLayered || m.Hierarchy == config.Layered
+		j.places = append(j.places, place{hosts[m.Host], len(j.Hosts[hosts[m.Host]])})
 		j.Hosts[hosts[m.Host]] = append(j.Hosts[hosts[m.Host]], rank)
 		processes[m.Process] = true
 		if cpus[m.Machine] == nil {
@@ -73,6 +99,9 @@ func NewJob(members []Member) (*Job, error) {
 	j.processes = len(processes)
 	if j.Algorithms == 0 {
 		return nil, errors.New("the ranks' NCCL_ALGO settings have no algorithm in common")
+	}
+	if j.onlyFlat && j.onlyLayered {
+		return nil, errors.New("GOCCL_HIERARCHICAL is 0 on some ranks and 1 on others")
 	}
 	if j.Protocols == 0 {
 		return nil, errors.New("the ranks' NCCL_PROTO settings have no protocol in common")

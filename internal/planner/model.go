@@ -4,6 +4,7 @@ import (
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/ring"
 )
 
 // How messages are framed. The host has only bulk.
@@ -20,20 +21,16 @@ const (
 
 // model is what differs between host and device memory.
 type model struct {
-	budget     int // bytes of scratch for all links of a rank
-	geometry   func(linkBytes int) gpu.Geometry
-	rates      func(rank, protocol int) plan.Rates
-	protocols  [protocols]bool
-	fixed      [protocols]float64 // seconds per call
-	laneBytes  int                // of a block, that justify one more lane
-	chunkBytes int                // the most that stays in cache
+	fabric
+	maxChannels int
+	budget      int // bytes of scratch for all links of a rank
+	geometry    func(linkBytes, channels int) gpu.Geometry
+	rates       func(rank, protocol int) plan.Rates
+	protocols   [protocols]bool
+	fixed       [protocols]float64 // seconds per call
+	laneBytes   int                // of a block, that justify one more lane
+	chunkBytes  int                // the most that stays in cache
 }
-
-// Ports of plan.LinkRate.
-const (
-	localPort = iota
-	networkPort
-)
 
 // A rank's 64 MiB of host scratch hold its host links and, over tcp, both
 // directions of its device links.
@@ -43,47 +40,61 @@ const (
 	deviceBudget  = 40 << 20
 )
 
-// network is the price of a socket, over loopback or between machines.
-func (j *Job) network(a, b int) plan.LinkRate {
-	if j.Members[a].Machine == j.Members[b].Machine {
-		link := loopbackLink
-		link.Port = networkPort
-		return link
+func newFabric(j *Job, w Wiring, device bool) fabric {
+	if w == nil {
+		w = Wiring{plainLayout(j.Size())}
 	}
-	return plan.LinkRate{Latency: 25 * us, Message: 2 * us, Bandwidth: 1.2 * gb, Port: networkPort}
+	return fabric{j, w, device}
 }
 
-// ForHost returns a rank's planner for host memory.
-func ForHost(j *Job, rank int) *Planner {
-	m := model{budget: hostBudget, protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: hostChunk}
+// ForHost returns the planner for host memory.
+func ForHost(j *Job, w Wiring) *Planner {
+	m := model{
+		fabric: newFabric(j, w, false), budget: hostBudget, maxChannels: ring.MaxRings,
+		protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: hostChunk,
+	}
 	if len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0 && j.Crowding(0) <= 1 {
 		m.chunkBytes = cachedHostChunk
 	}
-	m.geometry = func(linkBytes int) gpu.Geometry {
+	m.geometry = func(linkBytes, _ int) gpu.Geometry {
 		// A link in memory has two buffers for each message that it holds.
 		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(2*plan.Depth)&^(alignBytes-1)))}
 	}
-	m.rates = func(rank, _ int) plan.Rates {
-		crowding := max(1, j.Crowding(rank))
-		r := coreRates(crowding)
-		r.Link = func(peer int) plan.LinkRate {
-			if j.Expected(rank, peer, false) == config.TCP {
-				return crowdedLink(j.network(rank, peer), crowding)
-			}
-			return crowdedLink(memoryLink, crowding)
-		}
-		return r
+	m.rates = func(rank, _ int) plan.Rates { return m.hostRates(rank) }
+	return newPlanner(m)
+}
+
+func (f *fabric) hostRates(rank int) plan.Rates {
+	crowding := max(1, f.Crowding(rank))
+	r := coreRates(crowding)
+	if f.Overlaid { // the rank plays a GPU
+		r, crowding = gpuRates(bulk, 1), 1
+		r.Overlap = true
 	}
-	return newPlanner(j, rank, m)
+	r.Link = func(peer int) plan.LinkRate {
+		link, known := f.known(rank, peer)
+		if !known {
+			if link = memoryLink; f.Expected(rank, peer, false) == config.TCP {
+				link = f.socket(rank, peer)
+			}
+		}
+		return crowdedLink(link, crowding)
+	}
+	return r
+}
+
+func tenancy(gpus []GPU) map[[16]byte]int {
+	tenants := make(map[[16]byte]int, len(gpus))
+	for _, g := range gpus {
+		tenants[g.UUID]++
+	}
+	return tenants
 }
 
 // Lanes returns the most thread blocks that a rank may launch. The kernels of
 // ranks that share a GPU wait for each other, so all must fit on it at once.
 func (j *Job) Lanes(gpus []GPU) int {
-	tenants := map[[16]byte]int{}
-	for _, g := range gpus {
-		tenants[g.UUID]++
-	}
+	tenants := tenancy(gpus)
 	lanes := int(gpus[0].ResidentBlocks)
 	for _, g := range gpus {
 		lanes = min(lanes, int(g.ResidentBlocks)/tenants[g.UUID])
@@ -99,32 +110,39 @@ func (j *Job) Lanes(gpus []GPU) int {
 	return lanes
 }
 
-// ForDevice returns a rank's planner for device memory. Lanes must not be 0.
-func ForDevice(j *Job, gpus []GPU, rank int) *Planner {
+// ForDevice returns the planner for device memory. Lanes must not be 0.
+func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
-	m := model{budget: deviceBudget, laneBytes: laneBytes, chunkBytes: deviceChunk}
+	m := model{fabric: newFabric(j, w, true), budget: deviceBudget, laneBytes: laneBytes, chunkBytes: deviceChunk}
 	m.protocols[lines] = j.Protocols.Has(config.Lines) && !gated
 	m.protocols[bulk] = j.Protocols.Has(config.Bulk) || gated
 	m.fixed = deviceFixed
-	if len(j.Hosts) > 1 || !j.Transports.Has(config.P2P) {
+	relayed := len(j.Hosts) > 1 && !j.rdma
+	if relayed || !j.Transports.Has(config.P2P) {
 		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
 	}
-	if len(j.Hosts) > 1 || j.Transports&(config.P2P|config.SHM) == 0 {
+	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
 		m.budget = relayedBudget
 	}
 	if gated { // every round costs a turn on the GPU
 		m.chunkBytes = m.budget
 	}
-	m.geometry = func(linkBytes int) gpu.Geometry { return deviceGeometry(linkBytes, lanes, m.chunkBytes) }
-	m.rates = func(rank, protocol int) plan.Rates { return j.deviceRates(gpus, gated, rank, protocol) }
-	return newPlanner(j, rank, m)
+	m.maxChannels = lanes
+	m.geometry = func(linkBytes, channels int) gpu.Geometry {
+		return deviceGeometry(linkBytes, channels, lanes, m.chunkBytes)
+	}
+	tenants := tenancy(gpus)
+	m.rates = func(rank, protocol int) plan.Rates {
+		return m.deviceRates(gpus, float64(tenants[gpus[rank].UUID]), gated, rank, protocol)
+	}
+	return newPlanner(m)
 }
 
 // deviceGeometry fits a link into linkBytes: by shorter slots, then by fewer
-// lanes, then by shorter lines.
-func deviceGeometry(linkBytes, lanes, chunkBytes int) gpu.Geometry {
+// lanes, down to one for each channel, then by shorter lines.
+func deviceGeometry(linkBytes, channels, lanes, chunkBytes int) gpu.Geometry {
 	least := gpu.Geometry{LineBytes: lineBytes, SlotBytes: laneBytes}
-	g := gpu.Geometry{Lanes: max(1, min(lanes, linkBytes/least.LaneStride())), LineBytes: lineBytes}
+	g := gpu.Geometry{Lanes: max(channels, min(lanes, linkBytes/least.LaneStride())), LineBytes: lineBytes}
 	room := (linkBytes/g.Lanes - gpu.InboxBytes) / plan.Depth
 	if g.SlotBytes = min(chunkBytes, (room-lineBytes)/laneBytes*laneBytes); g.SlotBytes < laneBytes {
 		g.LineBytes = max(2*alignBytes, room/2&^(2*alignBytes-1))
@@ -133,28 +151,29 @@ func deviceGeometry(linkBytes, lanes, chunkBytes int) gpu.Geometry {
 	return g
 }
 
-func (j *Job) deviceRates(gpus []GPU, gated bool, rank, protocol int) plan.Rates {
-	tenants := 0.0
-	for _, g := range gpus {
-		if g.UUID == gpus[rank].UUID {
-			tenants++
-		}
+func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, protocol int) plan.Rates {
+	if f.Overlaid {
+		tenants = 1
 	}
 	r := gpuRates(protocol, tenants)
+	r.Overlap = f.layout(rank).wired() && tenants == 1
 	r.Link = func(peer int) plan.LinkRate {
-		link := plan.LinkRate{Latency: 1.5 * us, Bandwidth: 200 * gb}
-		switch j.Expected(rank, peer, true) {
-		case config.P2P:
-			if gpus[rank].UUID == gpus[peer].UUID {
-				link = sameGPULink(tenants)
-			}
-			link.Mapped = protocol == bulk && !gated && j.Members[rank].Process == j.Members[peer].Process
-		case config.SHM:
+		link, known := f.known(rank, peer)
+		expected := f.Expected(rank, peer, true)
+		switch {
+		case known:
+		case expected == config.P2P && gpus[rank].UUID == gpus[peer].UUID:
+			link = sameGPULink(tenants)
+		case expected == config.P2P:
+			link = plan.LinkRate{Latency: nvlinkLatency, Bandwidth: unknownPeerRate}
+		case expected == config.SHM:
 			link = stagedLink(tenants)
 		default:
-			link = j.network(rank, peer)
+			link = f.socket(rank, peer)
 			link.Latency += relayLatency
 		}
+		link.Mapped = expected == config.P2P && protocol == bulk && !gated &&
+			f.Members[rank].Process == f.Members[peer].Process && f.wiring.Distant(f.Job, rank, peer) == ""
 		return framedLink(link, protocol, gated, tenants)
 	}
 	return r

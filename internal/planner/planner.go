@@ -3,37 +3,30 @@ package planner
 import (
 	"math"
 	"math/bits"
-	"slices"
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
-	"github.com/goccl/goccl/ring"
-	"github.com/goccl/goccl/tree"
 )
 
-const (
-	// Direct plans link every pair, so unless forced they stop at these sizes.
-	directOnOneHost   = 64
-	directAcrossHosts = 16
-	// trunkPeers is the most neighbours that a ring and a double tree give a rank.
-	trunkPeers = 2 + 2*4
-	// alignBytes keeps two ranks from writing one cache line.
-	alignBytes = 128
-)
+// alignBytes keeps two ranks from writing one cache line.
+const alignBytes = 128
 
 // Option is an algorithm that a job may use.
 type Option struct {
-	// Plan is this rank's share.
-	Plan *plan.Plan
+	// Name is that of its plans.
+	Name string
+	// Plan builds a rank's share, which for a ring has steps for every rank.
+	Plan func(rank int) *plan.Plan
 	// Geometry is that of its links; on the host it has one lane and no lines.
 	// All plans of one geometry have at most MaxPeers peers between them.
 	Geometry gpu.Geometry
 	MaxPeers int
 
-	deep    bool // on some rank the plan does not fit the one round of lines
-	partial bool // some rank sends partial results
+	blocks, channels int
+	deep             bool // on some rank the plan does not fit the one round of lines
+	partial          bool // some rank sends partial results
 	// By protocol, and by log2 of how much wider partial results are.
 	costs [protocols][4]plan.Cost
 }
@@ -52,105 +45,110 @@ type Choice struct {
 type Planner struct {
 	Options []Option
 	model   model
+	cluster *cluster
 }
 
-type algorithm struct {
-	id    config.Algorithms
-	build func(rank int) *plan.Plan
-}
-
-func (j *Job) algorithms() []algorithm {
-	size := j.Size()
-	hosts := j.Hosts
-	if len(hosts) == 1 { // a tree is shallower than a chain
-		hosts = slices.Collect(slices.Chunk(hosts[0], 1))
+func newPlanner(m model) *Planner {
+	c := &cluster{m.Hosts, m.wiring, m.Size()}
+	p := &Planner{model: m, cluster: c}
+	w := c.widths(m.maxChannels)
+	algorithms := m.algorithms(w)
+	pools := p.pools(algorithms, w)
+	// Thin lanes spend their time on steps, so give up channels instead.
+	for channels := max(w.rings, w.trees); channels > 1 && pools[0].geometry.SlotBytes < shortestChunk; {
+		channels /= 2
+		w = c.widths(channels)
+		algorithms = m.algorithms(w)
+		pools = p.pools(algorithms, w)
 	}
-	all := []algorithm{
-		{config.OneShot, func(rank int) *plan.Plan { return plan.OneShot(rank, size) }},
-		{config.TwoShot, func(rank int) *plan.Plan { return plan.TwoShot(rank, size) }},
-		{config.Ring, func(rank int) *plan.Plan { return ring.AllReduce(rank, [][]int{slices.Concat(j.Hosts...)}) }},
-		{config.Tree, func(rank int) *plan.Plan { return tree.AllReduce(rank, [2][][]int{hosts, hosts}) }},
-	}
-	allowed := j.Algorithms
-	if allowed&^config.Direct != 0 && (size > directOnOneHost || size > directAcrossHosts && len(j.Hosts) > 1) {
-		allowed &^= config.Direct
-	}
-	return slices.DeleteFunc(all, func(a algorithm) bool { return !allowed.Has(a.id) })
-}
-
-func newPlanner(j *Job, rank int, m model) *Planner {
-	p := &Planner{model: m}
-	for _, a := range j.algorithms() {
-		o := Option{Plan: a.build(rank), MaxPeers: j.Size() - 1}
-		budget := m.budget
-		if o.MaxPeers > trunkPeers {
-			if budget /= 2; !config.Direct.Has(a.id) {
-				o.MaxPeers = trunkPeers
-			}
+	for _, a := range algorithms {
+		pool := pools[0]
+		if a.dense() {
+			pool = pools[1]
 		}
-		o.Geometry = m.geometry(budget / max(1, o.MaxPeers))
-		// These ranks include a tree's root and an inner node.
-		for _, sample := range slices.Compact([]int{0, j.Hosts[len(j.Hosts)/2][0], j.Size() / 2, j.Size() - 1}) {
-			o.price(a.build(sample), func(protocol int) plan.Rates { return m.rates(sample, protocol) })
-		}
+		o := Option{Geometry: pool.geometry, MaxPeers: pool.peers, channels: a.channels}
+		o.Plan = func(rank int) *plan.Plan { return a.on(c)(rank) }
+		// A sample cannot vouch for the hosts that it leaves out, nor for the widest steps.
+		o.deep = a.layered && (len(c.kinds()) > sampleHosts || w.seats > directOnOneHost)
+		p.price(&o, a)
 		p.Options = append(p.Options, o)
-	}
-	// Plans whose links turn out alike share them.
-	for i := range p.Options {
-		for _, other := range p.Options {
-			if o := &p.Options[i]; o.Geometry == other.Geometry {
-				o.MaxPeers = max(o.MaxPeers, other.MaxPeers)
-			}
-		}
 	}
 	return p
 }
 
-func (o *Option) price(sample *plan.Plan, rates func(protocol int) plan.Rates) {
-	o.deep = o.deep || !sample.FitsOneRound()
-	o.partial = o.partial || slices.ContainsFunc(slices.Concat(sample.Channels...), func(s plan.Step) bool { return s.Partial || s.Wide > 0 })
-	for protocol := range o.costs {
-		for log := range o.costs[protocol] {
-			o.costs[protocol][log] = sample.Price(rates(protocol), 1<<log).Max(o.costs[protocol][log])
+// A pool is links of one geometry.
+type pool struct {
+	geometry gpu.Geometry
+	peers    int
+}
+
+// pools divides the scratch between the links of rings and trees, and those of
+// the dense plans.
+func (p *Planner) pools(algorithms []algorithm, w widths) [2]pool {
+	m, others := &p.model, p.cluster.size-1
+	channels, trunk, dense := 1, max(trunkPeers, p.cluster.trunkPeers(w)), 0
+	for _, a := range algorithms {
+		if channels = max(channels, a.channels); config.Direct.Has(a.id) {
+			dense = others
+		} else if a.layered {
+			dense = max(dense, min(others, p.cluster.layeredPeers(w)))
 		}
 	}
+	if others <= trunk {
+		all := pool{m.geometry(m.budget/max(1, others), channels), others}
+		return [2]pool{all, all}
+	}
+	pools := [2]pool{{m.geometry(m.budget/2/trunk, channels), trunk}, {m.geometry(m.budget/2/max(1, dense), 1), dense}}
+	if pools[0].geometry == pools[1].geometry { // they share their links
+		pools[0].peers = min(others, trunk+dense)
+		pools[1] = pools[0]
+	}
+	return pools
 }
 
 // Choose returns the cheapest way to reduce count > 0 elements. It does not allocate.
 func (p *Planner) Choose(count int, t kernels.Type, op kernels.Op) Choice {
 	best := Choice{Seconds: math.Inf(1)}
-	size := t.Size()
-	for i := range p.Options {
-		o := &p.Options[i]
-		widen := 1
-		if o.partial {
-			widen = kernels.Accumulator(t, op).Size() / size
-		}
-		for protocol := range o.costs {
-			// What lines cannot carry takes bulk, even against NCCL_PROTO.
-			fits := widen == 1 && !o.deep
-			if usable := p.model.protocols[protocol]; protocol == lines && !(usable && fits) || protocol == bulk && !usable && fits {
-				continue
-			}
-			if c := p.tune(o, protocol, count, size, widen); c.Seconds < best.Seconds {
-				best, best.Option = c, i
-			}
+	for option := range p.Options {
+		if c := p.Tune(option, count, t, op); c.Seconds < best.Seconds {
+			best = c
 		}
 	}
+	return best
+}
+
+// Tune is Choose for one option.
+func (p *Planner) Tune(option, count int, t kernels.Type, op kernels.Op) Choice {
+	o, size, widen := &p.Options[option], t.Size(), 1
+	if o.partial {
+		widen = kernels.Accumulator(t, op).Size() / size
+	}
+	best := Choice{Seconds: math.Inf(1)}
+	for protocol := range o.costs {
+		// What lines cannot carry takes bulk, even against NCCL_PROTO.
+		fits := widen == 1 && !o.deep
+		if usable := p.model.protocols[protocol]; protocol == lines && !(usable && fits) || protocol == bulk && !usable && fits {
+			continue
+		}
+		if c := p.tune(o, protocol, count, size, widen); c.Seconds < best.Seconds {
+			best = c
+		}
+	}
+	best.Option = option
 	return best
 }
 
 // tune picks the lanes and the chunk for one option and protocol.
 func (p *Planner) tune(o *Option, protocol, count, size, widen int) Choice {
 	best := Choice{Lines: protocol == lines, Seconds: math.Inf(1)}
-	best.Shape = plan.NewShape(count, o.Plan.Blocks, 0, alignBytes/size)
+	best.Shape = plan.NewShape(count, o.blocks, 0, alignBytes/size)
 	blockBytes := min(count, best.Shape.BlockLen) * size
 
 	room, share := o.Geometry.SlotBytes/widen, p.model.laneBytes
 	if protocol == lines {
 		room, share = o.Geometry.LineBytes/2, o.Geometry.LineBytes/2
 	}
-	best.Lanes = max(1, min(ceilDiv(blockBytes, share), o.Geometry.Lanes/len(o.Plan.Channels)))
+	best.Lanes = max(1, min(ceilDiv(blockBytes, share), o.Geometry.Lanes/o.channels))
 	// Whole multiples of 16 bytes keep every chunk aligned.
 	unit := max(16, min(alignBytes, room&-room))
 	longest := min(room, p.model.chunkBytes, ceilDiv(ceilDiv(blockBytes, best.Lanes), unit)*unit)

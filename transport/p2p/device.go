@@ -17,6 +17,11 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 	if !p.SameHost {
 		return nil, transport.NotApplicable("the ranks are on different hosts")
 	}
+	if spec.Distant != nil {
+		if why := spec.Distant(p.Peer); why != "" {
+			return nil, transport.NotApplicable(why)
+		}
+	}
 	conn, err := p.Unix(ctx)
 	if err != nil {
 		return nil, err
@@ -42,7 +47,7 @@ func connect(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec,
 	if err := swapInboxes(ctx, spec, conn, link); err != nil || !spec.Gated {
 		return err
 	}
-	in, out, err := conn.SwapMemory(ctx, gpu.GateBytes)
+	in, out, err := conn.SwapMemory(ctx, gpu.GateBytes, spec.Node)
 	if err != nil {
 		return err
 	}

@@ -18,14 +18,14 @@ type Transport struct{}
 // Kind implements transport.Transport.
 func (Transport) Kind() config.Transports { return config.SHM }
 
-func connect(ctx context.Context, p *transport.Pair, inboxBytes int) (conn *transport.FileConn, in, out []byte, err error) {
+func connect(ctx context.Context, p *transport.Pair, inboxBytes int, node hostmem.Node) (conn *transport.FileConn, in, out []byte, err error) {
 	if !p.SameHost {
 		return nil, nil, nil, transport.NotApplicable("the ranks are on different hosts")
 	}
 	if conn, err = p.Unix(ctx); err != nil {
 		return nil, nil, nil, err
 	}
-	if in, out, err = conn.SwapMemory(ctx, inboxBytes); err != nil {
+	if in, out, err = conn.SwapMemory(ctx, inboxBytes, node); err != nil {
 		conn.Close()
 	}
 	return conn, in, out, err
@@ -41,7 +41,7 @@ type hostLink struct {
 
 // Host implements transport.Transport.
 func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
-	conn, in, out, err := connect(ctx, p, slots.InboxBytes(slotBytes))
+	conn, in, out, err := connect(ctx, p, slots.InboxBytes(slotBytes), hostmem.FirstTouch)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (l *hostLink) Close() error {
 
 // Device implements transport.Transport.
 func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (*transport.DeviceLink, error) {
-	conn, in, out, err := connect(ctx, p, spec.PinnedBytes())
+	conn, in, out, err := connect(ctx, p, spec.PinnedBytes(), spec.Node)
 	if err != nil {
 		return nil, err
 	}

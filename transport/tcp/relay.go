@@ -66,10 +66,10 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 		frames: make([]byte, 0, frameBytes*(lanes*(plan.Depth+1)+len(gpu.Gates{})+1)),
 	}
 	link := &transport.DeviceLink{Wake: r.wakeUp}
-	if r.in, err = hostmem.Private(spec.PinnedBytes()); err != nil {
+	if r.in, err = spec.Node.Private(spec.PinnedBytes()); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	if r.out, err = hostmem.Private(spec.PinnedBytes()); err != nil {
+	if r.out, err = spec.Node.Private(spec.PinnedBytes()); err != nil {
 		return nil, errors.Join(err, conn.Close(), hostmem.Unmap(r.in))
 	}
 	if err := link.PinInboxes(spec, r.in, r.out); err != nil {
