@@ -20,7 +20,7 @@ func TestCorpusFilesLoad(t *testing.T) {
 		toNIC      topo.PathType // from GPU 0 to its nearest
 	}
 	for name, want := range map[string]facts{
-		"amd-mi300-8p": {8, 8, true, topo.PXB}, "aws-g5": {9, 1, false, topo.PHB},
+		"amd-mi300-8p": {8, 8, true, topo.PXB}, "aws-g5": {8, 1, false, topo.PHB},
 		"aws-p4d": {8, 4, true, topo.PIX}, "aws-p5": {8, 32, false, topo.PIX},
 		"azure-nc96v4": {4, 1, false, topo.PHB}, "azure-ndv2": {8, 1, false, topo.PHB},
 		"azure-ndv4": {8, 8, false, topo.PIX}, "azure-ndv5": {8, 8, false, topo.PIX},

@@ -1,6 +1,7 @@
 package topo
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -59,10 +60,28 @@ func inferGPUs(root *element) {
 	if root.count("gpu") > 0 {
 		return
 	}
-	for dev, pci := range unclassed {
-		pci.add(newElement("gpu", "dev", strconv.Itoa(dev), assumedAttr,
-			"the file gives no PCI classes: every device is taken for a GPU, in the file's order, though some may be NICs"))
+	note := "the file gives no PCI classes: every device is taken for a GPU, in the file's order, though some may be NICs"
+	if odd := oddOneOut(root); slices.Contains(unclassed, odd) {
+		unclassed = slices.DeleteFunc(unclassed, func(pci *element) bool { return pci == odd })
+		note = "the file gives no PCI classes: every device is taken for a GPU, in the file's order, except " +
+			odd.attrs["busid"] + ", which is out of order and one more than the other NUMA nodes have"
 	}
+	for dev, pci := range unclassed {
+		pci.add(newElement("gpu", "dev", strconv.Itoa(dev), assumedAttr, note))
+	}
+}
+
+// oddOneOut returns the device, if any, that follows a NUMA node's others out of
+// bus order, and without which all nodes hold equally many. GPUs come in runs.
+func oddOneOut(root *element) *element {
+	for _, cpu := range root.children {
+		n := len(cpu.children)
+		even := !slices.ContainsFunc(root.children, func(other *element) bool { return other != cpu && len(other.children) != n-1 })
+		if n > 2 && len(root.children) > 1 && even && cpu.children[n-1].attrs["busid"] < cpu.children[n-2].attrs["busid"] {
+			return cpu.children[n-1]
+		}
+	}
+	return nil
 }
 
 func inferNVSwitch(root *element) {

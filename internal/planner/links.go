@@ -21,6 +21,9 @@ const (
 	socketRate = 3 * gb
 	// socketPayload is TCP's share of a line.
 	socketPayload = 0.94
+	// pcieCrosstalk is the extra load on PCIe between GPUs when data does not
+	// flow one way round a ring: requests then queue behind opposing payload.
+	pcieCrosstalk = 1.1
 	// These stand in for what a topology does not say.
 	unknownLineRate = 1.25 * gb
 	unknownPeerRate = 200 * gb
@@ -137,10 +140,14 @@ func (f *fabric) known(a, b int) (link plan.LinkRate, ok bool) {
 // ports, except that each ring has its own.
 func (f *fabric) crossings(rank int, flow plan.Flow, ring bool) []crossing {
 	if !f.remote(rank, flow.Peer) {
-		if path, ok := f.path(rank, flow.Peer); ok && flow.Out {
+		path, ok := f.path(rank, flow.Peer)
+		switch {
+		case !ok || !flow.Out:
+			return nil
+		case ring || path.Type == topo.NVL && path.Direct:
 			return appendCrossings(nil, path, 1)
 		}
-		return nil
+		return appendCrossings(nil, path, pcieCrosstalk)
 	}
 	l, ports := f.layout(rank), f.ports(rank)
 	switch {

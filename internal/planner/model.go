@@ -1,6 +1,8 @@
 package planner
 
 import (
+	"math"
+
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
@@ -123,6 +125,9 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	}
 	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
 		m.budget = relayedBudget
+	}
+	if j.rdma { // the question is what the NICs can carry, whatever buffers that takes
+		m.budget = math.MaxInt32
 	}
 	if gated { // every round costs a turn on the GPU
 		m.chunkBytes = m.budget
