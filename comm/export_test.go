@@ -5,6 +5,7 @@ import (
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/plan"
 )
 
 // WithSettings stands in for the environment, so that the ranks of one process can differ.
@@ -22,4 +23,14 @@ func (c *Comm) Traffic(ctx context.Context, device bool) ([]engine.Traffic, erro
 		return c.gpu.engine.Load().Traffic(ctx)
 	}
 	return c.host.engine.Traffic(), nil
+}
+
+// Planned returns this rank's plan for a call that it has made, and the call's shape.
+func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, plan.Shape) {
+	p := c.gpu.planner
+	if !device {
+		p = c.hostPlanner()
+	}
+	choice := p.Choose(count, t, op)
+	return p.Options[choice.Option].Plan(c.rank), choice.Shape
 }

@@ -145,7 +145,7 @@ func TestPackKnownMachines(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			var m *topo.Machine
 			if c.file != "" {
-				m = topotest.Load(t, "../topo/testdata/"+c.file, c.levels)
+				m = topotest.Load(t, "../topo/topotest/testdata/"+c.file, c.levels)
 			} else {
 				m = topotest.Parse(t, c.host.XML(), c.levels)
 			}
@@ -162,7 +162,7 @@ func TestPackKnownMachines(t *testing.T) {
 }
 
 func TestPackKeepsToOneNICAndNVLinkWhenThatIsFree(t *testing.T) {
-	m := topotest.Load(t, "../topo/testdata/nvswitch16-8nic.xml", topo.Options{})
+	m := topotest.Load(t, "../topo/topotest/testdata/nvswitch16-8nic.xml", topo.Options{})
 	p, _ := pack(t, m, ring.Options{MultiHost: true})
 	for _, r := range p.Rings {
 		if r.In != r.Out || m.NICPath(r.GPUs[0], r.In).Type != topo.PIX {
@@ -183,7 +183,7 @@ func TestPackIsDeterministic(t *testing.T) {
 }
 
 func TestPackDegenerateMachines(t *testing.T) {
-	m := topotest.Load(t, "../topo/testdata/a100x8-1nic-gen3.xml", topo.Options{KeepRDMA: func(string, int) bool { return false }})
+	m := topotest.Load(t, "../topo/topotest/testdata/a100x8-1nic-gen3.xml", topo.Options{KeepRDMA: func(string, int) bool { return false }})
 	if p, _ := pack(t, topotest.Restrict(t, m, 5), ring.Options{}); p.Rings[0].GPUs[0].Dev != 5 || p.TotalGBps != 0 {
 		t.Errorf("a lone GPU gave %+v", p)
 	}

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	sixteenGPUs = "testdata/nvswitch16-8nic.xml"
-	slowSlot    = "testdata/a100x8-1nic-gen3.xml"
+	sixteenGPUs = "topotest/testdata/nvswitch16-8nic.xml"
+	slowSlot    = "topotest/testdata/a100x8-1nic-gen3.xml"
 )
 
 func readText(t testing.TB, path string) string {
