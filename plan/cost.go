@@ -191,7 +191,11 @@ func (c *Cost) Seconds(bytes, chunkBytes int) float64 {
 	// The first chunk passes every hop in turn. Later ones wait only for the
 	// hops that no lag hides.
 	first := float64(float64(c.hops)*latency) + max(c.both(wire, work), float64(float64(c.hops*min(blockBytes, chunkBytes))*perHopByte))
-	later := c.both(wire, work+float64(float64(max(0, c.hops-c.maxLag))*latency))
+	waits := float64(max(0, c.hops-c.maxLag))
+	if c.overlap { // a lane has a chunk under way for each lag
+		waits = float64(c.hops) / float64(max(1, c.maxLag))
+	}
+	later := c.both(wire, work+float64(waits*latency))
 	return first + float64(float64(rounds-1)*later)
 }
 

@@ -114,6 +114,9 @@ func checkPlanner(t *testing.T, p *Planner, lanes int) {
 		plans := make([]*plan.Plan, size)
 		for rank := range plans {
 			plans[rank] = o.Plan(rank)
+			if !o.deep && !plans[rank].FitsOneRound() {
+				t.Fatalf("%s may use lines, but is too deep for them on rank %d", o.Name, rank)
+			}
 			all := slices.Concat(peers[o.Geometry][rank], plans[rank].Peers())
 			slices.Sort(all)
 			if peers[o.Geometry][rank] = slices.Compact(all); len(peers[o.Geometry][rank]) > o.MaxPeers {
