@@ -8,10 +8,13 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goccl/goccl/comm"
 	"github.com/goccl/goccl/internal/config"
@@ -169,11 +172,14 @@ var (
 	}
 )
 
+// eightGPUs gives the emulator room for a lane on each ring. A real GPU has it.
+var eightGPUs = []string{"GOCCL_TEST_GPUS=8"}
+
 func TestTopologyChoosesInsideAHost(t *testing.T) {
 	mesh, switched := settings{overlay: topotest.Fixture(t, topotest.Mesh)}, settings{overlay: topotest.Fixture(t, topotest.SlowSlot)}
-	pcie := settings{overlay: topotest.File(t, topotest.Host{Switches: 4, GPUs: 8}.XML())}
+	pcie := settings{overlay: topotest.File(t, topotest.Host{Switches: 1, GPUs: 8, GeForce: true}.XML())}
 	eachMemory(t, func(t *testing.T, device bool) {
-		asGoroutines(t,
+		asProcesses(t, 1, eightGPUs,
 			onHosts(oneHost, device, mesh, sixRings),
 			onHosts(oneHost, device, mesh, forced["Tree"], settings{wantChannels: "6"}),
 			onHosts(oneHost, device, switched, settings{wantAlgorithm: "TwoShot"}),
@@ -212,7 +218,7 @@ func TestTopologyOfTheCorpus(t *testing.T) {
 	file := func(name string) settings { return settings{overlay: topotest.Corpus(t, name)[0]} }
 	dgx, h100, pcie := file("dgx1-v100.xml"), file("oci-h100.xml"), file("pcie-8x3090-ib.xml")
 	eachMemory(t, func(t *testing.T, device bool) {
-		asGoroutines(t,
+		asProcesses(t, 1, eightGPUs,
 			onHosts(oneHost, device, dgx, sixRings),
 			onHosts(oneHost, device, h100, settings{wantAlgorithm: "TwoShot"}),
 			onHosts(oneHost, device, pcie, settings{wantAlgorithm: "Ring"}),
@@ -222,10 +228,11 @@ func TestTopologyOfTheCorpus(t *testing.T) {
 	})
 }
 
+// Processes that take turns on one real GPU would shun a ring's many hops.
 func TestTopologyBetweenProcesses(t *testing.T) {
 	mesh := settings{overlay: topotest.Fixture(t, topotest.Mesh)}
 	eachMemory(t, func(t *testing.T, device bool) {
-		asProcesses(t, 2, []string{"GOCCL_TEST_GPUS=8"}, onHosts(oneHost, device, mesh, sixRings))
+		asProcesses(t, 2, eightGPUs, onHosts(oneHost, device, mesh, forced["Ring"], sixRings))
 	})
 }
 
@@ -261,6 +268,30 @@ func TestTopologyKeepsDistantGPUsOffP2P(t *testing.T) {
 	}
 }
 
+var prefersItsNode = scenario("prefers its node", func(r *rank) error {
+	return r.with(roomFor(4096), func(w *workspace) error {
+		if err := r.check(w, call{comm.TypeFloat32, comm.Sum, 1024, r.Seed, false}, placement{}); err != nil {
+			return err
+		}
+		mappings, err := os.ReadFile(numaMaps)
+		if err == nil && !regexp.MustCompile(`prefer:\d+ file=/memfd:goccl`).Match(mappings) {
+			err = errors.New("no inbox is bound to a NUMA node")
+		}
+		return err
+	})
+})
+
+const numaMaps = "/proc/self/numa_maps"
+
+// An emulated GPU is on no bus, and so on the first node.
+func TestTopologyBindsInboxesToTheGPUsNode(t *testing.T) {
+	onEmulator(t)
+	if _, _, errno := unix.Syscall6(unix.SYS_GET_MEMPOLICY, 0, 0, 0, 0, 0, 0); errno != 0 {
+		t.Skipf("this system has no memory policies: %v", errno)
+	}
+	asGoroutines(t, job{Scenario: prefersItsNode, Ranks: 2, Device: true, Env: settings{"GOCCL_TRANSPORT": "shm"}})
+}
+
 // Each rank knows only its own GPU, so the rings exist only once their views are fused.
 func TestTopologyFileIsMergedWithEachRanksGPU(t *testing.T) {
 	onEmulator(t)
@@ -273,7 +304,7 @@ func TestTopologyFileIsMergedWithEachRanksGPU(t *testing.T) {
 		xml = strings.ReplaceAll(xml, g.BusID, fmt.Sprintf("eeee:%02x:00.0", g.Dev+1))
 	}
 	dump := filepath.Join(t.TempDir(), "dump.xml")
-	asProcesses(t, 2, []string{"GOCCL_TEST_GPUS=8"}, onHosts(oneHost, true, settings{
+	asProcesses(t, 2, eightGPUs, onHosts(oneHost, true, settings{
 		"NCCL_TOPO_FILE": topotest.File(t, xml), "NCCL_TOPO_DUMP_FILE": dump, "NCCL_TOPO_DUMP_FILE_RANK": "5",
 		wantAlgorithm: "Ring", wantChannels: "6",
 	}))

@@ -296,8 +296,13 @@ func (r *topoReport) writePredictions(p *page) {
 		others = append(others, price.Algorithm+" "+number(price.BusGBps))
 	}
 	p.line("  By algorithm: " + strings.Join(others, ", "))
-	if r.BusGBps > r.BoundGBps {
+	switch far := r.BusGBps < 0.75*r.RingsGBps; {
+	case r.BusGBps > r.BoundGBps:
 		p.line("  That is above the rings' bound because " + r.Algorithm + " sends less than a ring over the limiting links.")
+	case far && r.Nodes > 1 && r.TCPBusGBps == 0:
+		p.line("  That is well below the rings' rate because, without RDMA, a core must move each rank's data through sockets.")
+	case far:
+		p.line("  That is well below the rings' rate because the steps and latency of each chunk, or the settings, leave the links idle.")
 	}
 	if r.TCPBusGBps > 0 {
 		p.line("  That assumes RDMA. This version joins hosts over TCP, for which the prediction is " + number(r.TCPBusGBps) + " GB/s.")
