@@ -127,7 +127,7 @@ func (p *Planner) Tune(option, count int, t kernels.Type, op kernels.Op) Choice 
 	for protocol := range o.costs {
 		// What lines cannot carry takes bulk, even against NCCL_PROTO.
 		fits := widen == 1 && !o.deep
-		if usable := p.model.protocols[protocol]; protocol == lines && !(usable && fits) || protocol == bulk && !usable && fits {
+		if usable := p.model.protocols[protocol]; protocol == lines && (!usable || !fits) || protocol == bulk && !usable && fits {
 			continue
 		}
 		if c := p.tune(o, protocol, count, size, widen); c.Seconds < best.Seconds {
