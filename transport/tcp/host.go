@@ -86,7 +86,9 @@ func (l *hostLink) transfer(call uintptr, head, body []byte, done int) (int, err
 	iov[0].SetLen(len(head))
 	iov[1].SetLen(len(body))
 	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	tellRaceDetector()
 	n, _, errno := unix.RawSyscall(call, uintptr(l.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	tellRaceDetector()
 	switch {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
 		return 0, nil
