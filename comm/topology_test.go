@@ -88,14 +88,18 @@ func (r *rank) moved(w *workspace, c call, wideSize int) (*plan.Plan, map[int]vo
 const plannedCount = 6 * 8 * 32 * 1024
 
 var followsThePlan = scenario("follows the plan", func(r *rank) error {
-	return r.with(roomFor(4*plannedCount), func(w *workspace) error {
+	count := plannedCount
+	if r.Env["NCCL_ALGO"] != "" && r.Env[wantNVLink] == "" { // size need not decide
+		count /= 8
+	}
+	return r.with(roomFor(4*count), func(w *workspace) error {
 		if err := r.check(w, call{comm.TypeInt32, comm.Max, 5, r.Seed, false}, placement{inPlace: true}); err != nil {
 			return err
 		}
 		if _, _, err := r.moved(w, call{comm.TypeBFloat16, comm.Avg, 100_003, r.Seed, false}, 4); err != nil {
 			return err
 		}
-		p, traffic, err := r.moved(w, call{comm.TypeFloat32, comm.Sum, plannedCount, r.Seed, false}, 4)
+		p, traffic, err := r.moved(w, call{comm.TypeFloat32, comm.Sum, count, r.Seed, false}, 4)
 		switch {
 		case err != nil:
 			return err
