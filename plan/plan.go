@@ -97,6 +97,9 @@ type Shape struct {
 	Count    int // elements in the buffer
 	BlockLen int // elements in a full block; the last blocks may be short or empty
 	ChunkLen int // elements in a full chunk
+	// Bounds, if set, gives unequal blocks: block b runs from Bounds[b] to
+	// Bounds[b+1], and BlockLen is the length of the longest.
+	Bounds []int
 }
 
 // NewShape cuts count elements into blocks that start at multiples of align
@@ -107,17 +110,22 @@ func NewShape(count, blocks, chunkLen, align int) Shape {
 }
 
 // Chunks returns the number of chunks in a full block.
-func (s Shape) Chunks() int { return (s.BlockLen + s.ChunkLen - 1) / s.ChunkLen }
+func (s *Shape) Chunks() int { return (s.BlockLen + s.ChunkLen - 1) / s.ChunkLen }
 
 // Offset returns the index of the first element of a chunk.
-func (s Shape) Offset(block, chunk int) int { return block*s.BlockLen + chunk*s.ChunkLen }
+func (s *Shape) Offset(block, chunk int) int {
+	if s.Bounds != nil {
+		return s.Bounds[block] + chunk*s.ChunkLen
+	}
+	return block*s.BlockLen + chunk*s.ChunkLen
+}
 
 // Len returns the number of elements in a chunk, or 0 if there is no such chunk.
-func (s Shape) Len(block, chunk int) int {
+func (s *Shape) Len(block, chunk int) int {
 	if chunk < 0 {
 		return 0
 	}
-	return max(0, min(s.ChunkLen, s.BlockLen-chunk*s.ChunkLen, s.Count-s.Offset(block, chunk)))
+	return max(0, min(s.ChunkLen, min(s.Count, s.Offset(block+1, 0))-s.Offset(block, chunk)))
 }
 
 // MaxLag returns the number of iterations that the loop runs beyond the chunks.
