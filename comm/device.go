@@ -24,7 +24,7 @@ type gpuSide struct {
 	lastQueued atomic.Uint64
 
 	planner  *planner.Planner
-	routes   []*engine.DeviceRoute // by option
+	routes   map[*planner.Option]*engine.DeviceRoute
 	calls    *callCache[engine.DeviceCall]
 	dst, src engine.Memory // of the call in hand
 	// skipped sums up the calls that had no elements, and is part of every tag.
@@ -160,15 +160,15 @@ func (c *Comm) runOnDevice(ctx context.Context, sig signature, b Buffer, op Op, 
 
 func (c *Comm) prepareOnDevice(ctx context.Context, sig signature, b Buffer, op Op) (_ engine.DeviceCall, err error) {
 	g, device := &c.gpu, c.gpu.engine.Load()
-	choice := g.planner.Choose(b.count, b.Type(), op)
+	choice := g.planner.Choose(&planner.Request{Count: b.count, Type: b.Type(), Op: op})
 	if g.routes[choice.Option] == nil {
-		option := &g.planner.Options[choice.Option]
+		option := choice.Option
 		barrier := func(ctx context.Context) error { return c.meet(ctx, question(uint64(sig))) }
 		if g.routes[choice.Option], err = device.Route(ctx, option.Plan(c.rank), option.Geometry, option.MaxPeers, barrier); err != nil {
 			return engine.DeviceCall{}, err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
+	call := engine.Call{Tag: sig.tag(choice.Option.ID) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
 	return device.Prepare(g.routes[choice.Option], call, choice.Lanes, choice.Lines), nil
 }
 
@@ -205,7 +205,7 @@ func (c *Comm) startDevice(ctx context.Context) error {
 	g := &c.gpu
 	g.engine.Store(device)
 	g.planner, g.calls = planner.ForDevice(c.job, gpus, wiring), new(callCache[engine.DeviceCall])
-	g.routes = make([]*engine.DeviceRoute, len(g.planner.Options))
+	g.routes = map[*planner.Option]*engine.DeviceRoute{}
 	c.log.Info(fmt.Sprintf("rank %d uses GPU %d", c.rank, own.Ordinal), "name", own.Name, "bus", own.BusID, "blocks", o.Lanes, "gated", o.Gated)
 	return nil
 }

@@ -37,7 +37,7 @@ func (c *Comm) Explain(b Buffer, op Op) (Route, error) {
 	default:
 		return Route{}, refuse("the ranks' GPUs are unknown until the first device call")
 	}
-	route := Route{Algorithm: chooser.Options[chooser.Choose(max(1, b.count), b.Type(), op).Option].Name}
+	route := Route{Algorithm: chooser.Choose(&planner.Request{Count: max(1, b.count), Type: b.Type(), Op: op}).Option.Name}
 	slices.SortFunc(links, func(a, b engine.Traffic) int { return cmp.Compare(a.Transport, b.Transport) })
 	for _, link := range links {
 		route.Transports = append(route.Transports, link.Transport.String())

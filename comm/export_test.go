@@ -5,6 +5,7 @@ import (
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/plan"
 )
 
@@ -31,6 +32,6 @@ func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, p
 	if !device {
 		p = c.hostPlanner()
 	}
-	choice := p.Choose(count, t, op)
-	return p.Options[choice.Option].Plan(c.rank), choice.Shape
+	choice := p.Choose(&planner.Request{Count: count, Type: t, Op: op})
+	return choice.Option.Plan(c.rank), choice.Shape
 }

@@ -49,7 +49,7 @@ func (s signature) hash() uint64 {
 }
 
 // tag is what a call's messages carry: the signature and the plan.
-func (s signature) tag(option int) uint64 { return s.hash() + uint64(option) }
+func (s signature) tag(option uint64) uint64 { return s.hash() + option }
 
 // run is a series of equal calls, which lasts until the next run starts.
 type run struct {

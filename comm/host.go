@@ -24,7 +24,7 @@ func (cache *callCache[C]) place(sig signature) (*signature, *C) {
 type hostSide struct {
 	engine  *engine.Host
 	planner *planner.Planner
-	routes  []*engine.HostRoute // by option
+	routes  map[*planner.Option]*engine.HostRoute
 	calls   callCache[engine.HostCall]
 	// token is what a call without elements reduces, so that ranks still meet.
 	token [1]uint8
@@ -69,21 +69,21 @@ func (c *Comm) runOnHost(ctx context.Context, sig signature, seq uint64, dst, sr
 func (c *Comm) hostPlanner() *planner.Planner {
 	if h := &c.host; h.planner == nil {
 		h.planner = planner.ForHost(c.job, c.topology.wiring)
-		h.routes = make([]*engine.HostRoute, len(h.planner.Options))
+		h.routes = map[*planner.Option]*engine.HostRoute{}
 	}
 	return c.host.planner
 }
 
 func (c *Comm) prepareOnHost(ctx context.Context, sig signature, b Buffer, op Op) (_ engine.HostCall, err error) {
 	h := &c.host
-	choice := c.hostPlanner().Choose(b.count, b.Type(), op)
+	choice := c.hostPlanner().Choose(&planner.Request{Count: b.count, Type: b.Type(), Op: op})
 	if h.routes[choice.Option] == nil {
-		option := &h.planner.Options[choice.Option]
+		option := choice.Option
 		if h.routes[choice.Option], err = h.engine.Route(ctx, option.Plan(c.rank), option.Geometry.SlotBytes); err != nil {
 			return engine.HostCall{}, err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option), Type: b.Type(), Op: op, Shape: choice.Shape}
+	call := engine.Call{Tag: sig.tag(choice.Option.ID), Type: b.Type(), Op: op, Shape: choice.Shape}
 	return h.engine.Prepare(h.routes[choice.Option], call), nil
 }
 

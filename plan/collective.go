@@ -28,7 +28,9 @@ var collectiveNames = [Collectives]string{
 func (c Collective) String() string { return collectiveNames[c] }
 
 // Rooted reports whether the collective has a root.
-func (c Collective) Rooted() bool { return c == Broadcast || c == ReduceTo || c == Gather || c == Scatter }
+func (c Collective) Rooted() bool {
+	return c == Broadcast || c == ReduceTo || c == Gather || c == Scatter
+}
 
 // Reduces reports whether the collective does arithmetic.
 func (c Collective) Reduces() bool { return c == AllReduce || c == ReduceTo || c == ReduceScatter }

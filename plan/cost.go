@@ -179,6 +179,13 @@ func (c Cost) Spanning(blocks, hops, remoteHops int) Cost {
 	return c
 }
 
+// OneWay returns the price of a plan in which no rank waits for what it has sent
+// to come round, so that the queues hide every hop without any lag.
+func (c Cost) OneWay() Cost {
+	c.maxLag = max(c.maxLag, c.hops)
+	return c
+}
+
 // Seconds predicts the time for a buffer of which a round takes chunkBytes
 // from each block.
 func (c *Cost) Seconds(bytes, chunkBytes int) float64 {

@@ -34,19 +34,12 @@ func TwoShot(rank, size int) *Plan {
 		return Alone(name)
 	}
 	peers := peersAfter(rank, size)
-	steps := make(Channel, 0, 2*size-1)
-	for _, peer := range peers {
-		steps = append(steps, Fold(peer, Fan{}, peer))
-	}
+	steps := appendLends(make(Channel, 0, 2*size-1), peers)
 	steps = append(steps, Step{
 		Kind: Reduce, Block: rank, Lag: 1,
 		Srcs: inRankOrder(rank, size, Input, rank), Dsts: Fan{Ends: peers}.destinations(rank),
 	})
-	for _, peer := range peers {
-		land := Spread(peer, peer, Fan{})
-		land.Lag = 2
-		steps = append(steps, land)
-	}
+	steps = appendLands(steps, peers, 2)
 	return &Plan{Name: name, Blocks: size, Hops: 2, Channels: []Channel{steps}}
 }
 

@@ -2,7 +2,7 @@ package plan
 
 import "slices"
 
-// Fan lists the peers on one side of a step of an all-reduce.
+// Fan lists the peers on one side of a step.
 type Fan struct {
 	// Relays do work of their own on the chunk: they send partial results, or
 	// pass the finished result on.
@@ -67,10 +67,15 @@ func Spread(block, from int, out Fan) Step {
 	return step
 }
 
-// Alone returns the all-reduce of a job of one rank: a copy.
+// Source returns the step that starts a block on its way: it copies a block of
+// the rank's input to its output, and sends it out.
+func Source(block, inputBlock int, out Fan) Step {
+	return copyStep(block, 0, Operand{Local, Input, inputBlock}, out.destinations(block)...)
+}
+
+// Alone returns any collective of a job of one rank: a copy.
 func Alone(name string) *Plan {
-	step := Step{Kind: Copy, Srcs: []Operand{{Local, Input, 0}}, Dsts: []Operand{{Local, Output, 0}}}
-	return &Plan{Name: name, Blocks: 1, Channels: []Channel{{step}}}
+	return &Plan{Name: name, Blocks: 1, Channels: []Channel{{keep(0, 0)}}}
 }
 
 // Peers returns, sorted, the ranks that the plan sends to or receives from.

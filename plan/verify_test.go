@@ -246,16 +246,16 @@ func TestVerifyFindsRacesOnlyWhereExposed(t *testing.T) {
 
 func TestVerifyRejectsBadShapes(t *testing.T) {
 	j := twoShots(2)
-	for shape, class := range map[plan.Shape]error{
-		{Count: -1, BlockLen: 1, ChunkLen: 1}:            plan.ErrMalformed,
-		{Count: 2, BlockLen: 1, ChunkLen: 0}:             plan.ErrMalformed,
-		{Count: 3, BlockLen: 1, ChunkLen: 1}:             plan.ErrMalformed,
-		{Count: 2, BlockLen: math.MaxInt, ChunkLen: 1}:   plan.ErrMalformed,
-		{Count: 2, BlockLen: 2, ChunkLen: math.MaxInt}:   plan.ErrMalformed,
-		{Count: 1 << 40, BlockLen: 1 << 39, ChunkLen: 1}: plan.ErrTooLarge,
+	for _, shape := range []plan.Shape{
+		{Count: -1, BlockLen: 1, ChunkLen: 1},
+		{Count: 2, BlockLen: 1, ChunkLen: 0},
+		{Count: 3, BlockLen: 1, ChunkLen: 1},
+		{Count: 2, BlockLen: math.MaxInt, ChunkLen: 1},
+		{Count: 2, BlockLen: 2, ChunkLen: math.MaxInt},
 	} {
-		wantFault(t, plan.Verify(j, shape, allExposed), class)
+		wantFault(t, plan.Verify(j, shape, allExposed), plan.ErrMalformed)
 	}
+	wantFault(t, plan.Verify(j, plan.Shape{Count: 1 << 40, BlockLen: 1 << 39, ChunkLen: 1}, allExposed), plan.ErrTooLarge)
 	wantFault(t, plan.Verify(nil, manyChunks(j), allExposed), plan.ErrMalformed, "no ranks")
 	wantFault(t, plan.Verify(treePlans(evenHosts(1, 4097)), manyChunks(j), allExposed), plan.ErrTooLarge, "channels")
 	if err := plan.Verify(j, plan.NewShape(1<<33+1, 2, 1<<30, 64), allExposed); err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/kernels"
+	"github.com/goccl/goccl/plan"
 	"github.com/goccl/goccl/ring"
 	"github.com/goccl/goccl/topo"
 )
@@ -121,23 +122,24 @@ func (r *topoReport) addRings(p *ring.Packing) {
 func (r *topoReport) addPredictions(job *planner.Imagined) {
 	const t, op = kernels.Float32, kernels.Sum
 	large := planner.LargeBytes / t.Size()
-	price := func(p *planner.Planner, c planner.Choice) reportPrice {
+	request := func(count int) *planner.Request { return &planner.Request{Count: count, Type: t, Op: op} }
+	price := func(c planner.Choice) reportPrice {
 		bytes := c.Shape.Count * t.Size()
 		return reportPrice{
-			bytes, p.Options[c.Option].Name, map[bool]string{true: "LL", false: "Simple"}[c.Lines],
+			bytes, c.Option.Name, map[bool]string{true: "LL", false: "Simple"}[c.Lines],
 			c.Shape.ChunkLen * t.Size(), significant(c.Seconds * 1e6), significant(job.BusGBps(bytes, c.Seconds)),
 		}
 	}
 	for count := 2; count <= large; count *= 2 {
-		r.BySize = append(r.BySize, price(job.Planner, job.Planner.Choose(count, t, op)))
+		r.BySize = append(r.BySize, price(job.Planner.Choose(request(count))))
 	}
-	for option := range job.Planner.Options {
-		r.ByAlgorithm = append(r.ByAlgorithm, price(job.Planner, job.Planner.Tune(option, large, t, op)))
+	for _, option := range job.Planner.Options(plan.AllReduce, 0) {
+		r.ByAlgorithm = append(r.ByAlgorithm, price(job.Planner.Tune(option, request(large))))
 	}
 	best := r.BySize[len(r.BySize)-1]
 	r.Algorithm, r.BusGBps = best.Algorithm, best.BusGBps
 	if job.Sockets != nil {
-		r.TCPBusGBps = price(job.Sockets, job.Sockets.Choose(large, t, op)).BusGBps
+		r.TCPBusGBps = price(job.Sockets.Choose(request(large))).BusGBps
 	}
 	for _, seats := range job.Layout.Chains {
 		var devs []int

@@ -26,6 +26,17 @@ var (
 	collectiveNames    = []string{"AllReduce", "Broadcast", "Reduce", "AllGather", "ReduceScatter"}
 )
 
+// Collectives is the number of collectives that NCCL_ALGO and NCCL_PROTO can name.
+// Settings for them are in the order of package plan's.
+const Collectives = 5
+
+func forAll[S Algorithms | Protocols](set S) (sets [Collectives]S) {
+	for i := range sets {
+		sets[i] = set
+	}
+	return sets
+}
+
 // Has reports whether the set holds all of a.
 func (set Algorithms) Has(a Algorithms) bool { return set&a == a }
 
@@ -80,12 +91,12 @@ var (
 	protocolWords = vocabulary{noun: "protocol", names: []string{"LL", "Simple"}, foreign: []string{"LL128"}, want: "LL, Simple"}
 )
 
-func applyAlgo(c *Config, v Value) error  { return algorithmWords.apply(c, v, (*uint8)(&c.AllReduce)) }
-func applyProto(c *Config, v Value) error { return protocolWords.apply(c, v, (*uint8)(&c.Protocols)) }
+func applyAlgo(c *Config, v Value) error  { return applyLists(c, v, &algorithmWords, &c.Algorithms) }
+func applyProto(c *Config, v Value) error { return applyLists(c, v, &protocolWords, &c.Protocols) }
 
-// apply parses "[list];collective:list;...". A later part replaces an
-// earlier one for its collective.
-func (w *vocabulary) apply(c *Config, v Value, set *uint8) error {
+// applyLists parses "[list];collective:list;...". The first list is for all
+// collectives, and a later part replaces an earlier one for its collective.
+func applyLists[S Algorithms | Protocols](c *Config, v Value, w *vocabulary, sets *[Collectives]S) error {
 	var passedOver []string
 	for i, part := range strings.Split(v.Text, ";") {
 		if strings.TrimSpace(part) == "" {
@@ -97,7 +108,7 @@ func (w *vocabulary) apply(c *Config, v Value, set *uint8) error {
 		case !named && i > 0:
 			return fmt.Errorf("%q lacks a collective: only the first list may; separate %ss with commas", part, w.noun)
 		case !named:
-			collective, list = "AllReduce", part
+			list = part
 		case indexFold(collectiveNames, collective) < 0:
 			return fmt.Errorf("unknown collective %q: want one of %s", collective, strings.Join(collectiveNames, ", "))
 		}
@@ -105,12 +116,17 @@ func (w *vocabulary) apply(c *Config, v Value, set *uint8) error {
 		if err != nil {
 			return err
 		}
-		if strings.EqualFold(collective, "AllReduce") {
-			*set, passedOver = allowed, foreign
+		for i, name := range collectiveNames {
+			if !named || strings.EqualFold(collective, name) {
+				sets[i] = S(allowed)
+			}
+		}
+		if !named || strings.EqualFold(collective, "AllReduce") {
+			passedOver = foreign
 		}
 	}
 	if passedOver != nil {
-		c.notef("%v: goccl has no %s; AllReduce chooses from %v", v, strings.Join(passedOver, " or "), setNames(*set, w.names))
+		c.notef("%v: goccl has no %s; AllReduce chooses from %v", v, strings.Join(passedOver, " or "), setNames(uint8(sets[0]), w.names))
 	}
 	return nil
 }

@@ -18,9 +18,9 @@ import (
 // Config holds every setting. Get one from Load or Parse: the zero value
 // allows no transport and no algorithm.
 type Config struct {
-	Transports Transports // what the settings leave; WhyNot explains the rest
-	AllReduce  Algorithms // never empty
-	Protocols  Protocols  // never empty
+	Transports Transports              // what the settings leave; WhyNot explains the rest
+	Algorithms [Collectives]Algorithms // never empty
+	Protocols  [Collectives]Protocols  // never empty
 	Hierarchy  Hierarchy
 
 	HostID string // replaces the host's identity if set
@@ -75,8 +75,8 @@ func Parse(lookup func(string) (string, bool)) (*Config, error) {
 func load(env source, userFile, systemFile string) (*Config, error) {
 	c := &Config{
 		Transports: AllTransports,
-		AllReduce:  AllAlgorithms,
-		Protocols:  AllProtocols,
+		Algorithms: forAll(AllAlgorithms),
+		Protocols:  forAll(AllProtocols),
 		Device:     -1,
 		Silence:    10 * time.Second,
 		CrossNIC:   2,

@@ -39,7 +39,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 
 func TestEmptyMeansUnset(t *testing.T) {
 	want := mustParse(t)
-	if want.Transports.String() != "p2p,shm,ib,tcp" || want.AllReduce != AllAlgorithms ||
+	if want.Transports.String() != "p2p,shm,ib,tcp" || want.Algorithms[0] != AllAlgorithms ||
 		want.Device != -1 || want.Silence != 10*time.Second || want.CrossNIC != 2 || want.HCAs.Set() {
 		t.Errorf("defaults: %#v", want)
 	}
@@ -136,9 +136,17 @@ func TestAlgorithms(t *testing.T) {
 		{"Tree;broadcast:Ring;allgather:PAT", Tree, 0},
 		{"reduce:Ring", AllAlgorithms, 0},
 	} {
-		if c := mustParse(t, "NCCL_ALGO="+tc.value); c.AllReduce != tc.want || len(c.Notes) != tc.notes {
-			t.Errorf("%s: %v with notes %q, want %v", tc.value, c.AllReduce, c.Notes, tc.want)
+		if c := mustParse(t, "NCCL_ALGO="+tc.value); c.Algorithms[0] != tc.want || len(c.Notes) != tc.notes {
+			t.Errorf("%s: %v with notes %q, want %v", tc.value, c.Algorithms[0], c.Notes, tc.want)
 		}
+	}
+}
+
+func TestListsReachTheirCollectives(t *testing.T) {
+	c := mustParse(t, "NCCL_ALGO=Tree;broadcast:Ring;ReduceScatter:Direct", "NCCL_PROTO=Reduce:LL")
+	if c.Algorithms != [Collectives]Algorithms{Tree, Ring, Tree, Tree, Direct} ||
+		c.Protocols != [Collectives]Protocols{AllProtocols, AllProtocols, Lines, AllProtocols, AllProtocols} {
+		t.Errorf("algorithms %v, protocols %v", c.Algorithms, c.Protocols)
 	}
 }
 

@@ -4,10 +4,7 @@ import (
 	"math/bits"
 	"slices"
 
-	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/plan"
-	"github.com/goccl/goccl/ring"
-	"github.com/goccl/goccl/tree"
 )
 
 const (
@@ -55,17 +52,17 @@ func (c *cluster) kinds() []int {
 
 type builder func(rank int) *plan.Plan
 
-func (c *cluster) rings(channels int) builder {
+func (c *cluster) rings(channels int) [][]int {
 	rings := make([][]int, channels)
 	for i := range rings {
 		for host, l := range c.wiring {
 			rings[i] = append(rings[i], c.ranks(host, dealt(l.Rings, i).Seats)...)
 		}
 	}
-	return func(rank int) *plan.Plan { return ring.AllReduce(rank, rings) }
+	return rings
 }
 
-func (c *cluster) trees(channels int) builder {
+func (c *cluster) trees(channels int) [][2][][]int {
 	doubles := make([][2][][]int, channels)
 	for i := range doubles {
 		var chains [][]int
@@ -78,7 +75,7 @@ func (c *cluster) trees(channels int) builder {
 		}
 		doubles[i] = [2][][]int{chains, chains}
 	}
-	return func(rank int) *plan.Plan { return tree.Channels(rank, doubles) }
+	return doubles
 }
 
 func (c *cluster) hierarchical(shards int, build func(int, *plan.Hierarchy) *plan.Plan) builder {
@@ -109,6 +106,10 @@ func ringReach(c *cluster) reach {
 	return reach{c.size, 2 * c.size, 2 * len(c.hosts), lap(c.size), lap(c.size)}
 }
 
+func lapReach(c *cluster) reach { return reach{c.size, c.size, len(c.hosts), lap(c.size), lap(c.size)} }
+
+func chainReach(c *cluster) reach { return reach{1, c.size, len(c.hosts) - 1, 1, 1} }
+
 func hierRingReach(c *cluster) reach {
 	n := len(c.hosts)
 	return reach{n, 2 * n, 2 * (n - 1), 1, lap(n)}
@@ -121,17 +122,6 @@ func treeReach(c *cluster) reach {
 
 func directReach(*cluster) reach { return reach{1, 0, 2, 1, 1} }
 
-type algorithm struct {
-	id       config.Algorithms
-	layered  bool // hierarchical
-	channels int
-	on       func(*cluster) builder
-	reach    func(*cluster) reach
-}
-
-// dense says that the algorithm links every pair of a host's ranks.
-func (a *algorithm) dense() bool { return a.layered || config.Direct.Has(a.id) }
-
 // widths is the most that any host has of each.
 type widths struct{ rings, trees, shards, seats int }
 
@@ -143,32 +133,6 @@ func (c *cluster) widths(maxChannels int) widths {
 	}
 	w.rings, w.trees = min(w.rings, maxChannels), min(w.trees, maxChannels)
 	return w
-}
-
-func (j *Job) algorithms(w widths) []algorithm {
-	direct := func(id config.Algorithms, build func(rank, size int) *plan.Plan) algorithm {
-		return algorithm{id, false, 1, func(c *cluster) builder {
-			return func(rank int) *plan.Plan { return build(rank, c.size) }
-		}, directReach}
-	}
-	all := []algorithm{
-		direct(config.OneShot, plan.OneShot),
-		direct(config.TwoShot, plan.TwoShot),
-		{config.Ring, false, w.rings, func(c *cluster) builder { return c.rings(w.rings) }, ringReach},
-		{config.Tree, false, w.trees, func(c *cluster) builder { return c.trees(w.trees) }, treeReach},
-		{config.Ring, true, 1, func(c *cluster) builder { return c.hierarchical(w.shards, ring.Hierarchical) }, hierRingReach},
-		{config.Tree, true, 1, func(c *cluster) builder { return c.hierarchical(w.shards, tree.Hierarchical) }, treeReach},
-	}
-	size, networked := j.Size(), len(j.Hosts) > 1
-	allowed := j.Algorithms
-	if allowed&^config.Direct != 0 && (size > directOnOneHost || size > directAcrossHosts && networked) {
-		allowed &^= config.Direct
-	}
-	flat := !networked || !j.onlyLayered
-	layered := !flat || networked && !j.onlyFlat && w.seats > 1 && w.seats <= directOnOneHost
-	return slices.DeleteFunc(all, func(a algorithm) bool {
-		return !allowed.Has(a.id) || a.layered && !layered || !a.dense() && !flat
-	})
 }
 
 // trunkPeers bounds the peers that the rings and the trees together give a rank.

@@ -5,6 +5,7 @@ package planner
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -19,17 +20,18 @@ type Member struct {
 	Nonce                  uint64 // tells apart the jobs of one process
 	CPUs                   unix.CPUSet
 	Transports             config.Transports
-	Algorithms             config.Algorithms
-	Protocols              config.Protocols
+	Algorithms             [config.Collectives]config.Algorithms
+	Protocols              [config.Collectives]config.Protocols
 	Hierarchy              config.Hierarchy
 	Overlaid               bool // the rank plays a GPU of GOCCL_TOPO_OVERLAY
+	Reproducible           bool // the rank asks for reductions in rank order
 	Rules
 }
 
 // MemberOf returns a member with only its settings.
 func MemberOf(cfg *config.Config) Member {
 	return Member{
-		Transports: cfg.Transports, Algorithms: cfg.AllReduce, Protocols: cfg.Protocols,
+		Transports: cfg.Transports, Algorithms: cfg.Algorithms, Protocols: cfg.Protocols,
 		Hierarchy: cfg.Hierarchy, Overlaid: cfg.TopoOverlay != "", Rules: RulesOf(cfg),
 	}
 }
@@ -49,9 +51,11 @@ type Job struct {
 	Hosts [][]int
 	// What all ranks allow.
 	Transports config.Transports
-	Algorithms config.Algorithms
-	Protocols  config.Protocols
+	Algorithms [config.Collectives]config.Algorithms
+	Protocols  [config.Collectives]config.Protocols
 	Overlaid   bool
+	// Reproducible is set if any rank asks.
+	Reproducible bool
 
 	onlyFlat, onlyLayered bool
 	rdma                  bool    // only in predictions: hosts are joined as their NICs allow
@@ -69,12 +73,15 @@ func (j *Job) Place(rank int) (host, seat int) { return j.places[rank].host, j.p
 func NewJob(members []Member) (*Job, error) {
 	j := &Job{
 		Members: members, crowding: map[uint64]float64{}, Overlaid: members[0].Overlaid,
-		Transports: config.AllTransports, Algorithms: config.AllAlgorithms, Protocols: config.AllProtocols,
+		Transports: config.AllTransports, Algorithms: members[0].Algorithms, Protocols: members[0].Protocols,
 	}
 	hosts, processes, cpus := map[uint64]int{}, map[uint64]bool{}, map[uint64]*unix.CPUSet{}
 	for rank := range members {
 		m := &members[rank]
-		j.Transports, j.Algorithms, j.Protocols = j.Transports&m.Transports, j.Algorithms&m.Algorithms, j.Protocols&m.Protocols
+		j.Transports, j.Reproducible = j.Transports&m.Transports, j.Reproducible || m.Reproducible
+		for c := range config.Collectives {
+			j.Algorithms[c], j.Protocols[c] = j.Algorithms[c]&m.Algorithms[c], j.Protocols[c]&m.Protocols[c]
+		}
 		if _, known := hosts[m.Host]; !known {
 			hosts[m.Host], j.Hosts = len(j.Hosts), append(j.Hosts, nil)
 		}
@@ -97,13 +104,13 @@ func NewJob(members []Member) (*Job, error) {
 		j.crowding[machine] /= float64(max(1, set.Count()))
 	}
 	j.processes = len(processes)
-	if j.Algorithms == 0 {
+	if slices.Contains(j.Algorithms[:], 0) {
 		return nil, errors.New("the ranks' NCCL_ALGO settings have no algorithm in common")
 	}
 	if j.onlyFlat && j.onlyLayered {
 		return nil, errors.New("GOCCL_HIERARCHICAL is 0 on some ranks and 1 on others")
 	}
-	if j.Protocols == 0 {
+	if slices.Contains(j.Protocols[:], 0) {
 		return nil, errors.New("the ranks' NCCL_PROTO settings have no protocol in common")
 	}
 	return j, nil

@@ -25,22 +25,60 @@ const (
 type model struct {
 	fabric
 	maxChannels int
-	budget      int // bytes of scratch for all links of a rank
-	geometry    func(linkBytes, channels int) gpu.Geometry
-	rates       func(rank, protocol int) plan.Rates
-	protocols   [protocols]bool
-	fixed       [protocols]float64 // seconds per call
-	laneBytes   int                // of a block, that justify one more lane
-	chunkBytes  int                // the most that stays in cache
+	scratch
+	geometry   func(linkBytes, channels int) gpu.Geometry
+	rates      func(rank, protocol int) plan.Rates
+	fixed      [protocols]float64 // seconds per call
+	laneBytes  int                // of a block, that justify one more lane
+	chunkBytes int                // the most that stays in cache
+	gated      bool
+	mappable   bool // some ranks may be able to map each other's buffers
+	// mappedShare is how often they are taken to succeed with host memory. Between
+	// processes that depends on who allocated it, which only the rank itself knows.
+	mappedShare float64
 }
 
-// A rank's 64 MiB of host scratch hold its host links and, over tcp, both
-// directions of its device links.
-const (
-	hostBudget    = 22 << 20
-	relayedBudget = 20 << 20
-	deviceBudget  = 40 << 20
+// scratch is a rank's bytes for the links of collectives, for those of transfers, and for fusing.
+type scratch struct{ budget, transferBudget, fusionBytes int }
+
+// A rank has 64 MiB of device scratch, and as much on the host. There the host's
+// own share leaves 40 MiB for device links that are staged, or for both
+// directions of those that are relayed over tcp.
+var (
+	hostScratch    = scratch{16 << 20, 6 << 20, 2 << 20}
+	deviceScratch  = scratch{40 << 20, 20 << 20, 4 << 20}
+	stagedScratch  = scratch{32 << 20, 8 << 20, 4 << 20}
+	relayedScratch = scratch{16 << 20, 4 << 20, 4 << 20}
 )
+
+// protocols returns how kernels may frame a collective's messages.
+func (m *model) protocols(c plan.Collective) config.Protocols {
+	switch {
+	case m.gated:
+		return config.Bulk
+	case int(c) < len(m.Protocols):
+		return m.Protocols[c]
+	}
+	return m.Protocols[plan.AllReduce]
+}
+
+// sharesMemory reports whether all ranks can reach each other without a socket.
+func (j *Job) sharesMemory() bool {
+	return len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0
+}
+
+// staged reports whether some ranks' GPUs are known to talk through host memory.
+func (f *fabric) staged() bool {
+	l := f.wiring[0]
+	for a := 0; l.wired() && a < len(l.Seats); a++ {
+		for b := range a {
+			if f.wiring.Distant(f.Job, f.Hosts[0][a], f.Hosts[0][b]) != "" {
+				return true
+			}
+		}
+	}
+	return !f.Transports.Has(config.P2P)
+}
 
 func newFabric(j *Job, w Wiring, device bool) fabric {
 	if w == nil {
@@ -52,10 +90,13 @@ func newFabric(j *Job, w Wiring, device bool) fabric {
 // ForHost returns the planner for host memory.
 func ForHost(j *Job, w Wiring) *Planner {
 	m := model{
-		fabric: newFabric(j, w, false), budget: hostBudget, maxChannels: ring.MaxRings,
-		protocols: [protocols]bool{bulk: true}, laneBytes: 1, chunkBytes: hostChunk,
+		fabric: newFabric(j, w, false), scratch: hostScratch, maxChannels: ring.MaxRings,
+		mappable: len(j.Hosts) < j.Size(), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk,
 	}
-	if len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0 && j.Crowding(0) <= 1 {
+	if j.processes == 1 && j.Transports.Has(config.P2P) {
+		m.mappedShare = 1
+	}
+	if j.sharesMemory() && j.Crowding(0) <= 1 {
 		m.chunkBytes = cachedHostChunk
 	}
 	m.geometry = func(linkBytes, _ int) gpu.Geometry {
@@ -115,16 +156,17 @@ func (j *Job) Lanes(gpus []GPU) int {
 // ForDevice returns the planner for device memory. Lanes must not be 0.
 func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
-	m := model{fabric: newFabric(j, w, true), budget: deviceBudget, laneBytes: laneBytes, chunkBytes: deviceChunk}
-	m.protocols[lines] = j.Protocols.Has(config.Lines) && !gated
-	m.protocols[bulk] = j.Protocols.Has(config.Bulk) || gated
+	m := model{fabric: newFabric(j, w, true), scratch: deviceScratch, laneBytes: laneBytes, chunkBytes: deviceChunk}
+	m.gated, m.mappable = gated, !gated && len(j.Hosts) < j.Size()
 	m.fixed = deviceFixed
 	relayed := len(j.Hosts) > 1 && !j.rdma
 	if relayed || !j.Transports.Has(config.P2P) {
 		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
 	}
 	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
-		m.budget = relayedBudget
+		m.scratch = relayedScratch
+	} else if m.staged() {
+		m.scratch = stagedScratch
 	}
 	if j.rdma { // the question is what the NICs can carry, whatever buffers that takes
 		m.budget = math.MaxInt32

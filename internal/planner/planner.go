@@ -13,10 +13,19 @@ import (
 // alignBytes keeps two ranks from writing one cache line.
 const alignBytes = 128
 
-// Option is an algorithm that a job may use.
+// On the host, messages of up to eagerBytes are sent without an exchange of
+// offers, and those over exposedBytes never are. In between the price decides.
+const (
+	eagerBytes   = 8 << 10
+	exposedBytes = 64 << 10
+)
+
+// Option is an algorithm that a job may use, for one collective and root.
 type Option struct {
 	// Name is that of its plans.
 	Name string
+	// ID is the same on all ranks, and differs between a planner's options.
+	ID uint64
 	// Plan builds a rank's share, which for a ring has steps for every rank.
 	Plan func(rank int) *plan.Plan
 	// Geometry is that of its links; on the host it has one lane and no lines.
@@ -24,143 +33,206 @@ type Option struct {
 	Geometry gpu.Geometry
 	MaxPeers int
 
+	*tariff
+}
+
+// A tariff is what is known of an algorithm's plans. Those of root 0 stand for
+// every root's.
+type tariff struct {
 	blocks, channels int
 	deep             bool // on some rank the plan does not fit the one round of lines
-	partial          bool // some rank sends partial results
+	partial          bool // some rank may send partial results
+	lends            bool // exposed buffers save a copy
 	// By protocol, and by log2 of how much wider partial results are.
 	costs [protocols][4]plan.Cost
+	// On the host: the costs if peers map the buffers, and the seconds that offers take.
+	mapped [4]plan.Cost
+	offers float64
+}
+
+// Request describes a call.
+type Request struct {
+	Collective plan.Collective
+	Root       int // ignored unless the collective has one
+	// Count is the elements in the longer buffer, and positive.
+	Count int
+	// Bounds gives the parts of an AllGather or ReduceScatter if they are unequal, as in [plan.Shape].
+	Bounds []int
+	// A collective that only copies has an unsigned type of its element's size, and Sum.
+	Type kernels.Type
+	Op   kernels.Op
 }
 
 // Choice says how one call runs.
 type Choice struct {
-	Option int // index into Options
+	Option *Option
 	Shape  plan.Shape
 	Lanes  int // per channel
 	Lines  bool
+	// Expose says that the ranks offer each other their buffers. That saves copies,
+	// but costs a round trip and makes a sender wait for its receiver.
+	Expose bool
 	// Seconds is the model's prediction.
 	Seconds float64
 }
 
-// Planner chooses for one kind of memory.
+// Planner chooses for one kind of memory. It is not safe for concurrent use.
 type Planner struct {
-	Options []Option
-	model   model
-	cluster *cluster
+	model       model
+	cluster     *cluster
+	pools       [poolCount]pool
+	transfer    *Option
+	collectives [plan.Collectives]struct {
+		algorithms []algorithm
+		options    map[int][]*Option // by root, from first use
+	}
 }
 
 func newPlanner(m model) *Planner {
-	c := &cluster{m.Hosts, m.wiring, m.Size()}
-	p := &Planner{model: m, cluster: c}
-	w := c.widths(m.maxChannels)
-	algorithms := m.algorithms(w)
-	pools := p.pools(algorithms, w)
-	// Thin lanes spend their time on steps, so give up channels instead.
-	for channels := max(w.rings, w.trees); channels > 1 && pools[0].geometry.SlotBytes < shortestChunk; {
-		channels /= 2
-		w = c.widths(channels)
-		algorithms = m.algorithms(w)
-		pools = p.pools(algorithms, w)
-	}
-	for _, a := range algorithms {
-		pool := pools[0]
-		if a.dense() {
-			pool = pools[1]
+	p := &Planner{model: m, cluster: &cluster{m.Hosts, m.wiring, m.Size()}, transfer: m.transferOption()}
+	for channels := m.maxChannels; ; {
+		w := p.cluster.widths(channels)
+		for c := range plan.Collectives {
+			p.collectives[c].algorithms = m.algorithms(c, w)
 		}
-		o := Option{Geometry: pool.geometry, MaxPeers: pool.peers, channels: a.channels}
-		o.Plan = func(rank int) *plan.Plan { return a.on(c)(rank) }
-		// A sample cannot vouch for the hosts that it leaves out, nor for the widest steps.
-		o.deep = a.layered && (len(c.kinds()) > sampleHosts || w.seats > directOnOneHost)
-		p.price(&o, a)
-		p.Options = append(p.Options, o)
-	}
-	return p
-}
-
-// A pool is links of one geometry.
-type pool struct {
-	geometry gpu.Geometry
-	peers    int
-}
-
-// pools divides the scratch between the links of rings and trees, and those of
-// the dense plans.
-func (p *Planner) pools(algorithms []algorithm, w widths) [2]pool {
-	m, others := &p.model, p.cluster.size-1
-	channels, trunk, dense := 1, max(trunkPeers, p.cluster.trunkPeers(w)), 0
-	for _, a := range algorithms {
-		if channels = max(channels, a.channels); config.Direct.Has(a.id) {
-			dense = others
-		} else if a.layered {
-			dense = max(dense, min(others, p.cluster.layeredPeers(w)))
+		// Thin lanes spend their time on steps, so give up channels instead.
+		p.pools, channels = p.divide(w), max(w.rings, w.trees)/2
+		if channels == 0 || p.pools[trunkPool].geometry.SlotBytes >= shortestChunk {
+			return p
 		}
 	}
-	if others <= trunk {
-		all := pool{m.geometry(m.budget/max(1, others), channels), others}
-		return [2]pool{all, all}
-	}
-	pools := [2]pool{{m.geometry(m.budget/2/trunk, channels), trunk}, {m.geometry(m.budget/2/max(1, dense), 1), dense}}
-	if pools[0].geometry == pools[1].geometry { // they share their links
-		pools[0].peers = min(others, trunk+dense)
-		pools[1] = pools[0]
-	}
-	return pools
 }
 
-// Choose returns the cheapest way to reduce count > 0 elements. It does not allocate.
-func (p *Planner) Choose(count int, t kernels.Type, op kernels.Op) Choice {
+// Options returns what Choose picks from. The caller must not change them.
+func (p *Planner) Options(c plan.Collective, root int) []*Option {
+	if !c.Rooted() {
+		root = 0
+	}
+	if options := p.collectives[c].options[root]; options != nil {
+		return options
+	}
+	return p.addOptions(c, root)
+}
+
+func (p *Planner) addOptions(c plan.Collective, root int) (options []*Option) {
+	known := &p.collectives[c]
+	for i, a := range known.algorithms {
+		o := &Option{
+			ID: uint64(root)<<16 | uint64(c)<<8 | uint64(i), Geometry: p.pools[a.pool].geometry, MaxPeers: p.pools[a.pool].peers,
+			Plan: func(rank int) *plan.Plan { return a.on(p.cluster, root)(rank) },
+		}
+		if root == 0 {
+			p.price(o, c, a)
+		} else {
+			first := p.Options(c, 0)[i]
+			o.Name, o.tariff = first.Name, first.tariff
+		}
+		options = append(options, o)
+	}
+	if known.options == nil {
+		known.options = map[int][]*Option{}
+	}
+	known.options[root] = options
+	return options
+}
+
+// Everyday returns the options that a warm-up should connect, in the same order
+// on all ranks: those of the collectives without a root, and root 0's.
+func (p *Planner) Everyday() (options []*Option) {
+	for c := range plan.Collectives {
+		options = append(options, p.Options(c, 0)...)
+	}
+	return options
+}
+
+// FusionBytes returns the scratch for packing a group's small AllReduces.
+func (p *Planner) FusionBytes() int { return p.model.fusionBytes }
+
+// Choose returns the cheapest way to run a call. It allocates only the first
+// time for a collective and root.
+func (p *Planner) Choose(r *Request) Choice {
 	best := Choice{Seconds: math.Inf(1)}
-	for option := range p.Options {
-		if c := p.Tune(option, count, t, op); c.Seconds < best.Seconds {
+	for _, o := range p.Options(r.Collective, r.Root) {
+		if c := p.Tune(o, r); c.Seconds < best.Seconds {
 			best = c
 		}
 	}
 	return best
 }
 
-// Tune is Choose for one option.
-func (p *Planner) Tune(option, count int, t kernels.Type, op kernels.Op) Choice {
-	o, size, widen := &p.Options[option], t.Size(), 1
+// Tune is Choose for one of the request's options.
+func (p *Planner) Tune(o *Option, r *Request) Choice {
+	size, widen := r.Type.Size(), 1
 	if o.partial {
-		widen = kernels.Accumulator(t, op).Size() / size
+		widen = kernels.Accumulator(r.Type, r.Op).Size() / size
 	}
-	best := Choice{Seconds: math.Inf(1)}
-	for protocol := range o.costs {
-		// What lines cannot carry takes bulk, even against NCCL_PROTO.
-		fits := widen == 1 && !o.deep
-		if usable := p.model.protocols[protocol]; protocol == lines && (!usable || !fits) || protocol == bulk && !usable && fits {
-			continue
-		}
-		if c := p.tune(o, protocol, count, size, widen); c.Seconds < best.Seconds {
+	c, best := Choice{Option: o, Shape: r.shape(o.blocks)}, Choice{Seconds: math.Inf(1)}
+	consider := func(lines, expose bool) {
+		c.Lines, c.Expose = lines, expose
+		if p.tune(&c, size, widen); c.Seconds < best.Seconds {
 			best = c
 		}
 	}
-	best.Option = option
+	mappable, message := o.lends && p.model.mappable, min(r.Count, c.Shape.BlockLen)*size
+	if !p.model.device {
+		if !mappable || message <= exposedBytes {
+			consider(false, false)
+		}
+		if mappable && message > eagerBytes {
+			consider(false, true)
+		}
+		return best
+	}
+	// What lines cannot carry takes bulk, even against NCCL_PROTO.
+	allowed := p.model.protocols(r.Collective)
+	fits := widen == 1 && !o.deep && allowed.Has(config.Lines)
+	if !fits || allowed.Has(config.Bulk) {
+		consider(false, mappable)
+	}
+	if fits {
+		consider(true, false)
+	}
 	return best
 }
 
-// tune picks the lanes and the chunk for one option and protocol.
-func (p *Planner) tune(o *Option, protocol, count, size, widen int) Choice {
-	best := Choice{Lines: protocol == lines, Seconds: math.Inf(1)}
-	best.Shape = plan.NewShape(count, o.blocks, 0, alignBytes/size)
-	blockBytes := min(count, best.Shape.BlockLen) * size
-
-	room, share := o.Geometry.SlotBytes/widen, p.model.laneBytes
-	if protocol == lines {
-		room, share = o.Geometry.LineBytes/2, o.Geometry.LineBytes/2
+// shape lacks only the chunk.
+func (r *Request) shape(blocks int) plan.Shape {
+	if !r.Collective.Parted() {
+		return plan.NewShape(r.Count, blocks, 0, alignBytes/r.Type.Size())
 	}
-	best.Lanes = max(1, min(ceilDiv(blockBytes, share), o.Geometry.Lanes/o.channels))
+	s := plan.Shape{Count: r.Count, BlockLen: r.Count / blocks, Bounds: r.Bounds}
+	for i := 1; i < len(r.Bounds); i++ {
+		s.BlockLen = max(s.BlockLen, r.Bounds[i]-r.Bounds[i-1])
+	}
+	return s
+}
+
+// tune picks the lanes and the chunk of a choice, and prices it.
+func (p *Planner) tune(c *Choice, size, widen int) {
+	o, protocol := c.Option, bulk
+	blockBytes, bytes := min(c.Shape.Count, c.Shape.BlockLen)*size, c.Shape.Count*size
+	if c.Shape.Bounds != nil { // the longest part sets the pace
+		bytes = blockBytes * o.blocks
+	}
+	room, share := o.Geometry.SlotBytes/widen, p.model.laneBytes
+	if c.Lines {
+		protocol, room, share = lines, o.Geometry.LineBytes/2, o.Geometry.LineBytes/2
+	}
+	c.Lanes, c.Seconds = max(1, min(ceilDiv(blockBytes, share), o.Geometry.Lanes/o.channels)), math.Inf(1)
 	// Whole multiples of 16 bytes keep every chunk aligned.
 	unit := max(16, min(alignBytes, room&-room))
-	longest := min(room, p.model.chunkBytes, ceilDiv(ceilDiv(blockBytes, best.Lanes), unit)*unit)
-	cost := &o.costs[protocol][bits.Len(uint(widen))-1]
+	longest := min(room, p.model.chunkBytes, ceilDiv(ceilDiv(blockBytes, c.Lanes), unit)*unit)
+	log := bits.Len(uint(widen)) - 1
 	for chunk := longest; chunk == longest || chunk >= shortestChunk; chunk = chunk / 2 &^ (unit - 1) {
-		seconds := p.model.fixed[protocol] + cost.Seconds(count*size, chunk*best.Lanes)
-		if seconds >= best.Seconds {
+		seconds := o.costs[protocol][log].Seconds(bytes, chunk*c.Lanes)
+		if c.Expose && !p.model.device {
+			seconds += o.offers + float64(p.model.mappedShare*(o.mapped[log].Seconds(bytes, chunk)-seconds))
+		}
+		if seconds += p.model.fixed[protocol]; seconds >= c.Seconds {
 			break
 		}
-		best.Seconds, best.Shape.ChunkLen = seconds, chunk/size
+		c.Seconds, c.Shape.ChunkLen = seconds, chunk/size
 	}
-	return best
 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }

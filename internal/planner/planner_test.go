@@ -106,7 +106,7 @@ func TestRandomJobsGetSoundPlansWithinTheirBounds(t *testing.T) {
 func checkPlanner(t *testing.T, p *Planner, lanes int) {
 	size, scratch := p.cluster.size, 0
 	peers := map[gpu.Geometry][][]int{}
-	for option, o := range p.Options {
+	for _, o := range p.Options(plan.AllReduce, 0) {
 		if peers[o.Geometry] == nil {
 			peers[o.Geometry] = make([][]int, size)
 			scratch += o.MaxPeers * o.Geometry.Bytes()
@@ -131,7 +131,7 @@ func checkPlanner(t *testing.T, p *Planner, lanes int) {
 			t.Fatalf("%s: %v", o.Name, err)
 		}
 		for count := 1; count < 1<<32; count *= 37 {
-			c := p.Tune(option, count, kernels.BFloat16, kernels.Sum)
+			c := p.Tune(o, &Request{Count: count, Type: kernels.BFloat16, Op: kernels.Sum})
 			if c.Shape.ChunkLen < 1 || 2*c.Shape.ChunkLen > o.Geometry.SlotBytes || lanes > 0 && c.Lanes*o.channels > min(lanes, o.Geometry.Lanes) {
 				t.Fatalf("%s of %d elements in %d channels: %+v does not fit %+v and %d lanes", o.Name, count, o.channels, c, o.Geometry, lanes)
 			}
@@ -183,7 +183,7 @@ func TestHostsThatDifferOnlyInNamesAreOneKind(t *testing.T) {
 
 func TestChooseDoesNotAllocate(t *testing.T) {
 	p := imagine(t, fixture(t, topotest.Mesh), 2, nil).Sockets
-	if n := testing.AllocsPerRun(10, func() { p.Choose(1<<20, kernels.Float16, kernels.Avg) }); n != 0 {
+	if n := testing.AllocsPerRun(10, func() { p.Choose(&Request{Count: 1 << 20, Type: kernels.Float16, Op: kernels.Avg}) }); n != 0 {
 		t.Errorf("%v allocations", n)
 	}
 }
@@ -210,6 +210,6 @@ func TestPricesHaveNoFusedArithmetic(t *testing.T) {
 func BenchmarkChoose(b *testing.B) {
 	p := imagine(b, fixture(b, topotest.Mesh), 2, nil).Sockets
 	for i := 0; b.Loop(); i++ {
-		p.Choose(1<<(i%28), kernels.Float32, kernels.Sum)
+		p.Choose(floats(1 << (i % 28)))
 	}
 }

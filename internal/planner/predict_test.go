@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/goccl/goccl/kernels"
+	"github.com/goccl/goccl/plan"
 	"github.com/goccl/goccl/topo"
 	"github.com/goccl/goccl/topo/topotest"
 )
@@ -20,9 +21,13 @@ func imagine(t testing.TB, m *topo.Machine, hosts int, env map[string]string) *I
 	return job
 }
 
+func floats(count int) *Request {
+	return &Request{Count: count, Type: kernels.Float32, Op: kernels.Sum}
+}
+
 func (i *Imagined) large() (algorithm string, busGBps float64) {
-	c := i.Planner.Choose(LargeBytes/4, kernels.Float32, kernels.Sum)
-	return i.Planner.Options[c.Option].Name, i.BusGBps(LargeBytes, c.Seconds)
+	c := i.Planner.Choose(floats(LargeBytes / 4))
+	return c.Option.Name, i.BusGBps(LargeBytes, c.Seconds)
 }
 
 func TestPredictionsAreNearPublishedFigures(t *testing.T) {
@@ -90,9 +95,9 @@ func TestTheLinksDecide(t *testing.T) {
 func TestSamplingKeepsThePrice(t *testing.T) {
 	m := fixture(t, topotest.Mesh)
 	whole, sampled := imagine(t, m, sampleHosts, nil), imagine(t, m, sampleHosts+1, nil)
-	for option, o := range whole.Planner.Options {
+	for option, o := range whole.Planner.Options(plan.AllReduce, 0) {
 		for _, count := range []int{256, LargeBytes / 4} {
-			a, b := whole.Planner.Tune(option, count, kernels.Float32, kernels.Sum), sampled.Planner.Tune(option, count, kernels.Float32, kernels.Sum)
+			a, b := whole.Planner.Tune(o, floats(count)), sampled.Planner.Tune(sampled.Planner.Options(plan.AllReduce, 0)[option], floats(count))
 			if ratio := b.Seconds / a.Seconds; ratio < 0.99 || ratio > 1.35 {
 				t.Errorf("%s of %d elements takes %.2f times as long with one more host", o.Name, count, ratio)
 			}

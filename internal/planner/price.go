@@ -70,10 +70,18 @@ func (l *Layout) pricedSeats() []int {
 	return slices.Compact(seats)
 }
 
-// price fills in an option's costs, from the plans of some of the job's ranks.
-func (p *Planner) price(o *Option, a algorithm) {
-	s := p.cluster.sample(config.Direct.Has(a.id))
-	build, small, large := a.on(&s.cluster), a.reach(&s.cluster), a.reach(p.cluster)
+// price gives an option of root 0 its name and tariff, from the plans of some of the job's ranks.
+func (p *Planner) price(o *Option, kind plan.Collective, a algorithm) {
+	c, s := p.cluster, p.cluster.sample(a.direct())
+	o.tariff = &tariff{
+		channels: a.channels,
+		// A sample cannot vouch for the hosts that it leaves out, nor for the widest steps,
+		deep: a.pool == layeredPool && (len(c.kinds()) > sampleHosts || c.widths(1).seats > directOnOneHost),
+		// nor for other roots.
+		partial: kind != plan.AllReduce && kind.Reduces() && !a.direct() && c.size > 2,
+		lends:   c.size > 1 && (kind != plan.AllReduce || a.id != config.OneShot),
+	}
+	build, small, large := a.on(&s.cluster, 0), a.reach(&s.cluster), a.reach(c)
 	var busiest [len(o.costs[bulk])]float64
 	var hops int
 	for _, host := range s.priced {
@@ -82,6 +90,10 @@ func (p *Planner) price(o *Option, a algorithm) {
 			rank := s.hosts[host][seat]
 			share := build(rank)
 			o.Name, o.blocks, hops = share.Name, share.Blocks/small.parts*large.parts, share.Hops+large.hops-small.hops
+			o.deep = o.deep || !share.FitsOneRound()
+			if kind == plan.Broadcast && rank == 0 {
+				dropOwnOutput(share)
+			}
 			p.priceRank(o, share, s, rank)
 			for _, f := range share.Flows() {
 				f.Peer = s.rank(f.Peer)
@@ -89,7 +101,7 @@ func (p *Planner) price(o *Option, a algorithm) {
 				if p.model.remote(s.rank(rank), f.Peer) {
 					growth = large.remote / small.remote
 				}
-				loads.add(f, growth/float64(share.Blocks), p.model.crossings(s.rank(rank), f, a.id == config.Ring && !a.layered))
+				loads.add(f, growth/float64(share.Blocks), p.model.crossings(s.rank(rank), f, a.id == config.Ring && a.pool == trunkPool))
 			}
 		}
 		for log := range busiest {
@@ -99,36 +111,69 @@ func (p *Planner) price(o *Option, a algorithm) {
 	if len(s.hosts) == 1 {
 		large.remoteHops = 0
 	}
-	for protocol := range o.costs {
-		framing := [protocols]float64{bulk: 1, lines: 2}[protocol]
-		for log, cost := range o.costs[protocol] {
-			o.costs[protocol][log] = cost.Sharing(framing*busiest[log]).Spanning(o.blocks, hops, large.remoteHops)
+	finish := func(costs *[4]plan.Cost, framing float64) {
+		for log, cost := range costs {
+			costs[log] = cost.Sharing(framing*busiest[log]).Spanning(o.blocks, hops, large.remoteHops)
+			if kind.Rooted() {
+				costs[log] = costs[log].OneWay()
+			}
 		}
+	}
+	finish(&o.costs[bulk], 1)
+	finish(&o.costs[lines], 2)
+	finish(&o.mapped, 1)
+}
+
+// dropOwnOutput leaves what the root of a Broadcast does in place, as it mostly is.
+func dropOwnOutput(share *plan.Plan) {
+	for i, channel := range share.Channels {
+		for s := range channel {
+			channel[s].Dsts = slices.DeleteFunc(channel[s].Dsts, func(o plan.Operand) bool { return o.Peer == plan.Local })
+		}
+		share.Channels[i] = slices.DeleteFunc(channel, func(s plan.Step) bool { return len(s.Dsts) == 0 })
 	}
 }
 
 func (p *Planner) priceRank(o *Option, share *plan.Plan, s *sample, rank int) {
 	partial := slices.ContainsFunc(share.Flows(), func(f plan.Flow) bool { return f.Wide > 0 })
-	o.partial, o.deep = o.partial || partial, o.deep || !share.FitsOneRound()
-	for protocol := range o.costs {
+	o.partial = o.partial || partial
+	peers, known := share.Peers(), map[int]plan.LinkRate{}
+	ratesOf := func(protocol int) plan.Rates {
 		rates := p.model.rates(s.rank(rank), protocol)
-		link, known := rates.Link, map[int]plan.LinkRate{}
-		for _, peer := range share.Peers() {
-			l := link(s.rank(peer))
+		for _, peer := range peers {
+			l := rates.Link(s.rank(peer))
 			l.Latency, l.Message, l.Bandwidth = coarse(l.Latency), coarse(l.Message), coarse(l.Bandwidth)
 			l.Remote = p.model.remote(s.rank(rank), s.rank(peer))
 			known[peer] = l
 		}
 		rates.Step, rates.Memory = coarse(rates.Step), coarse(rates.Memory)
 		rates.Link = func(peer int) plan.LinkRate { return known[peer] }
+		return rates
+	}
+	raise := func(costs *[4]plan.Cost, rates plan.Rates, wide bool) {
 		var cost plan.Cost
-		for log := range o.costs[protocol] {
-			if log == 0 || partial && protocol == bulk { // lines carry no wide results
+		for log := range costs {
+			if log == 0 || wide {
 				cost = share.Price(rates, 1<<log)
 			}
-			o.costs[protocol][log] = cost.Max(o.costs[protocol][log])
+			costs[log] = cost.Max(costs[log])
 		}
 	}
+	rates := ratesOf(bulk)
+	if raise(&o.costs[bulk], rates, partial); p.model.device {
+		raise(&o.costs[lines], ratesOf(lines), false) // lines carry no wide results
+		return
+	}
+	// An offer and its return go each way between partners.
+	var latency, messages float64
+	for _, peer := range peers {
+		if l := known[peer]; !p.model.Overlaid && p.model.Expected(s.rank(rank), s.rank(peer), false) != config.TCP {
+			l.Mapped, latency, messages = true, max(latency, l.Latency), messages+l.Message
+			known[peer] = l
+		}
+	}
+	o.offers = max(o.offers, float64(2*latency)+float64(4*messages))
+	raise(&o.mapped, rates, partial)
 }
 
 // coarse drops the last bits of a rate, which depend on whether the processor

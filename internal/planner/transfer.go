@@ -1,0 +1,48 @@
+package planner
+
+import (
+	"github.com/goccl/goccl/kernels/gpu"
+	"github.com/goccl/goccl/plan"
+)
+
+const (
+	// eagerTransferBytes is the longest transfer that does not wait for its receiver's offer.
+	eagerTransferBytes = 32 << 10
+	// transferLaneBytes of a transfer justify one more lane.
+	transferLaneBytes = 64 << 10
+	// transferSlotBytes is the shortest slot that is worth having more lanes for.
+	transferSlotBytes = 8 << 10
+	// transferChunkBytes is the shortest chunk that is cut so that both ends copy at once.
+	transferChunkBytes = 16 << 10
+)
+
+// transferOption describes the links of transfers: one for each peer and direction.
+func (m *model) transferOption() *Option {
+	links := 2 * (m.Size() - 1)
+	linkBytes := m.transferBudget / max(1, links)
+	o := &Option{Name: "Send", ID: uint64(plan.Collectives) << 8, MaxPeers: links}
+	if !m.device {
+		o.Geometry = m.geometry(linkBytes, 1)
+		return o
+	}
+	lanes := max(1, min(m.maxChannels, linkBytes/gpu.Geometry{SlotBytes: transferSlotBytes}.LaneStride()))
+	room := min(m.chunkBytes, (linkBytes/lanes-gpu.InboxBytes)/plan.Depth)
+	o.Geometry = gpu.Geometry{Lanes: lanes, SlotBytes: max(alignBytes, room&^(alignBytes-1))}
+	return o
+}
+
+// Transfer says how one Send or Recv runs. Both ends choose alike, whoever they
+// are. The option has no Plan, and there is no prediction. It does not allocate.
+func (p *Planner) Transfer(count, elementSize int) Choice {
+	bytes, g := count*elementSize, p.transfer.Geometry
+	lanes := max(1, min(g.Lanes, ceilDiv(bytes, transferLaneBytes)))
+	chunk := max(1, ceilDiv(bytes, lanes))
+	if !p.model.device && p.model.sharesMemory() {
+		chunk = min(chunk, max(transferChunkBytes, chunk/plan.Depth))
+	}
+	chunk = min(g.SlotBytes, ceilDiv(chunk, alignBytes)*alignBytes)
+	return Choice{
+		Option: p.transfer, Shape: plan.Shape{Count: count, BlockLen: count, ChunkLen: chunk / elementSize},
+		Lanes: lanes, Expose: p.model.mappable && bytes > eagerTransferBytes,
+	}
+}
