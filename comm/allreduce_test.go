@@ -32,6 +32,11 @@ func (c call) String() string { return fmt.Sprintf("%v of %d %v", c.op, c.count,
 
 func appendFloat(data []byte, t comm.DataType, v float64) []byte {
 	switch t {
+	case comm.TypeFloat8E4M3, comm.TypeFloat8E5M2:
+		narrow, single := []byte{0}, appendFloat(nil, comm.TypeFloat32, v)
+		reducer := kernels.NewReducer(t, comm.Sum, 1)
+		reducer.Reduce(&kernels.Pass{Dsts: [][]byte{narrow}, Srcs: [][]byte{single}, Count: 1, Wide: 1})
+		return append(data, narrow...)
 	case comm.TypeFloat16:
 		return binary.LittleEndian.AppendUint16(data, float16.Fromfloat32(float32(v)).Bits())
 	case comm.TypeBFloat16:
@@ -40,6 +45,21 @@ func appendFloat(data []byte, t comm.DataType, v float64) []byte {
 		return binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(v)))
 	}
 	return binary.LittleEndian.AppendUint64(data, math.Float64bits(v))
+}
+
+// reductions returns a call for every type and every op that supports it.
+func reductions(factor float64) (calls []call) {
+	for _, t := range kernels.Types() {
+		for _, op := range kernels.Ops() {
+			if op == comm.Scaled {
+				op = comm.ScaledSum(factor)
+			}
+			if kernels.Supports(t, op) {
+				calls = append(calls, call{dataType: t, op: op})
+			}
+		}
+	}
+	return calls
 }
 
 // period is a prime, so that an element in the wrong place shows.
@@ -70,7 +90,7 @@ func (c call) input(rank int) []byte { return c.repeat(c.pattern(rank)) }
 
 // result is the reduction in rank order, in one pass.
 func (c call) result(ranks int) []byte {
-	if ranks == 1 {
+	if ranks == 1 && c.op.Kind() != comm.Scaled {
 		return c.input(0)
 	}
 	pass := kernels.Pass{Dsts: [][]byte{make([]byte, period*c.dataType.Size())}, Count: period}
@@ -156,7 +176,9 @@ var randomCalls = scenario("random calls", func(r *rank) error {
 	agreed, own := rand.New(rand.NewPCG(r.Seed, 0)), rand.New(rand.NewPCG(r.Seed, 1+uint64(r.Rank())))
 	return r.with(roomFor(longest), func(w *workspace) error {
 		for i := range calls {
-			c := call{comm.TypeInt8 + comm.DataType(agreed.IntN(12)), comm.Sum + comm.Op(agreed.IntN(5)), i, agreed.Uint64(), r.inRankOrder()}
+			all := reductions(agreed.NormFloat64())
+			c := all[agreed.IntN(len(all))]
+			c.count, c.seed, c.anyBits = i, agreed.Uint64(), r.inRankOrder()
 			if i == calls-1 {
 				c.count = longest/c.dataType.Size() - 1
 			} else if i > 2 {
@@ -174,12 +196,11 @@ var everyReduction = scenario("every reduction", func(r *rank) error {
 	const count = 4099
 	own := rand.New(rand.NewPCG(r.Seed, uint64(r.Rank())))
 	return r.with(roomFor(8*count), func(w *workspace) error {
-		for t := comm.TypeInt8; t.Valid(); t++ {
-			for op := comm.Sum; op.Valid(); op++ {
-				for style := range 3 {
-					if err := r.check(w, call{t, op, count, r.Seed, r.inRankOrder()}, randomPlacement(own, style)); err != nil {
-						return err
-					}
+		for _, c := range reductions(-0.3) {
+			c.count, c.seed, c.anyBits = count, r.Seed, r.inRankOrder()
+			for style := range 3 {
+				if err := r.check(w, c, randomPlacement(own, style)); err != nil {
+					return err
 				}
 			}
 		}
@@ -249,6 +270,30 @@ func TestEveryReduction(t *testing.T) {
 	})
 }
 
+// The calls differ in nothing but the factor.
+var scaledSums = scenario("scaled sums", func(r *rank) error {
+	const longest = 70_001
+	return r.with(roomFor(8*longest), func(w *workspace) error {
+		for _, t := range []comm.DataType{comm.TypeFloat8E4M3, comm.TypeBFloat16, comm.TypeFloat64} {
+			for _, count := range []int{5, longest} {
+				for i, factor := range []float64{0.1, math.Nextafter(0.1, 1), 0, -3} {
+					c := call{dataType: t, op: comm.ScaledSum(factor), count: count, seed: r.Seed}
+					if err := r.check(w, c, placement{inPlace: i%2 == 0}); err != nil {
+						return err
+					}
+				}
+			}
+		}
+		return nil
+	})
+})
+
+func TestEachCallHasItsOwnFactor(t *testing.T) {
+	eachMemory(t, func(t *testing.T, device bool) {
+		asGoroutines(t, job{Scenario: scaledSums, Ranks: 1, Device: device}, job{Scenario: scaledSums, Ranks: 2, Device: device})
+	})
+}
+
 func TestRankCounts(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
 		counts := []int{1, 2, 3, 4, 7, 8, 13}
@@ -278,7 +323,7 @@ func TestOneJobMixesTransports(t *testing.T) {
 var promisedNumbers = scenario("promised numbers", func(r *rank) error {
 	float := func(t comm.DataType, v float64) []byte { return appendFloat(nil, t, v) }
 	int32Bytes := func(v int32) []byte { return binary.LittleEndian.AppendUint32(nil, uint32(v)) }
-	const half, brain = comm.TypeFloat16, comm.TypeBFloat16
+	const half, brain, e4m3, e5m2 = comm.TypeFloat16, comm.TypeBFloat16, comm.TypeFloat8E4M3, comm.TypeFloat8E5M2
 	return r.with(64, func(w *workspace) error {
 		for _, c := range []struct {
 			dataType            comm.DataType
@@ -290,6 +335,16 @@ var promisedNumbers = scenario("promised numbers", func(r *rank) error {
 			{brain, comm.Avg, float(brain, 3e38), float(brain, 3e38), float(brain, 3e38)},
 			{comm.TypeInt32, comm.Avg, int32Bytes(math.MaxInt32), int32Bytes(math.MaxInt32), int32Bytes(math.MaxInt32)},
 			{comm.TypeInt32, comm.Avg, int32Bytes(-18), int32Bytes(-1), int32Bytes(-2)},
+			{e4m3, comm.Sum, float(e4m3, 32), float(e4m3, 1), float(e4m3, 40)},
+			{e4m3, comm.Sum, float(e4m3, 448), float(e4m3, 448), []byte{0x7e}},
+			{e4m3, comm.Avg, float(e4m3, -448), float(e4m3, -448), []byte{0xfe}},
+			{e4m3, comm.Min, []byte{0xff}, float(e4m3, -448), []byte{0x7f}},
+			{e5m2, comm.Sum, []byte{0xfc}, float(e5m2, 1), []byte{0xfb}},
+			{e5m2, comm.Max, []byte{0x7c}, float(e5m2, 1), []byte{0x7c}},
+			{half, comm.ScaledSum(0.0625), float(half, 32768), float(half, 32768), float(half, 18432)},
+			{comm.TypeInt32, comm.And, int32Bytes(-4), int32Bytes(6), int32Bytes(4)},
+			{comm.TypeInt32, comm.Or, int32Bytes(-4), int32Bytes(6), int32Bytes(-2)},
+			{comm.TypeInt32, comm.Xor, int32Bytes(-4), int32Bytes(6), int32Bytes(-4)},
 			{comm.TypeUint8, comm.Avg, []byte{246}, []byte{255}, []byte{254}},
 			{comm.TypeFloat32, comm.Max, float(comm.TypeFloat32, math.NaN()), float(comm.TypeFloat32, 1), int32Bytes(math.MaxInt32)},
 		} {

@@ -26,6 +26,9 @@ const (
 	TypeBFloat16 = kernels.BFloat16
 	TypeFloat32  = kernels.Float32
 	TypeFloat64  = kernels.Float64
+
+	TypeFloat8E4M3 = kernels.Float8E4M3
+	TypeFloat8E5M2 = kernels.Float8E5M2
 )
 
 // Op is a reduction.
@@ -38,7 +41,20 @@ const (
 	Min  = kernels.Min
 	Max  = kernels.Max
 	Avg  = kernels.Avg
+
+	// And, Or and Xor are bitwise, and for integers only.
+	And = kernels.And
+	Or  = kernels.Or
+	Xor = kernels.Xor
+
+	// Scaled is the Kind of every [ScaledSum].
+	Scaled = kernels.Scaled
 )
+
+// ScaledSum returns the reduction that sums floating-point elements and
+// multiplies the sum by factor, before it is rounded to the element type. The
+// factor must be finite, and the same on all ranks.
+func ScaledSum(factor float64) Op { return kernels.ScaledSum(factor) }
 
 // Number is a Go type that can be reduced.
 type Number interface {
@@ -90,6 +106,14 @@ func Float16[T ~uint16](bits []T) Buffer { return hostBuffer(bits, TypeFloat16) 
 
 // BFloat16 views the bits of bfloat16 numbers.
 func BFloat16[T ~uint16](bits []T) Buffer { return hostBuffer(bits, TypeBFloat16) }
+
+// Float8E4M3 views the bits of 8-bit floats with 3 bits of fraction and no
+// infinity, such as CUDA's __nv_fp8_e4m3. Results saturate at ±448.
+func Float8E4M3[T ~uint8](bits []T) Buffer { return hostBuffer(bits, TypeFloat8E4M3) }
+
+// Float8E5M2 views the bits of 8-bit floats with 2 bits of fraction, such as
+// CUDA's __nv_fp8_e5m2. Results other than those of Min and Max saturate at ±57344.
+func Float8E5M2[T ~uint8](bits []T) Buffer { return hostBuffer(bits, TypeFloat8E5M2) }
 
 // Bytes views host memory whose type is known only at run time.
 func Bytes(data []byte, t DataType) Buffer {
@@ -168,7 +192,7 @@ func (b Buffer) memory() string {
 // checkReduction vets the arguments of a call that reduces src into dst.
 func checkReduction(dst, src Buffer, op Op) error {
 	size, d, s := uintptr(dst.size()), dst.Pointer(), src.Pointer()
-	if dst.about == src.about && dst.count == src.count && dst.valid() && op.Valid() && (d == s || d-s >= size && s-d >= size) {
+	if dst.about == src.about && dst.count == src.count && dst.valid() && kernels.Supports(dst.Type(), op) && (d == s || d-s >= size && s-d >= size) {
 		return nil
 	}
 	switch {
@@ -176,10 +200,16 @@ func checkReduction(dst, src Buffer, op Op) error {
 		return refuse("dst " + dst.whyInvalid())
 	case !src.valid():
 		return refuse("src " + src.whyInvalid())
+	case !op.Valid() && op.Kind() == Scaled:
+		return refuse(fmt.Sprintf("the reduction %v has a factor that is not finite", op))
 	case !op.Valid():
 		return refuse(fmt.Sprintf("the reduction %v is unknown", op))
 	case dst.Type() != src.Type():
 		return refuse(fmt.Sprintf("dst has type %v but src has type %v", dst.Type(), src.Type()))
+	case !kernels.Supports(dst.Type(), op) && op.Bitwise():
+		return refuse(fmt.Sprintf("the reduction %v is for integers, but the elements are %v", op, dst.Type()))
+	case !kernels.Supports(dst.Type(), op):
+		return refuse(fmt.Sprintf("the reduction %v is for floating-point types, but the elements are %v", op, dst.Type()))
 	case dst.count != src.count:
 		return refuse(fmt.Sprintf("dst has length %d but src has length %d", dst.count, src.count))
 	case dst.OnDevice() != src.OnDevice():

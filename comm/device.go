@@ -142,7 +142,7 @@ func (c *Comm) runOnDevice(ctx context.Context, sig signature, b Buffer, op Op, 
 	}
 	device := g.engine.Load()
 	cached, call := g.calls.place(sig)
-	if *cached != sig {
+	if *cached != sig || call.Op != op {
 		if *call, err = c.prepareOnDevice(ctx, sig, b, op); err != nil {
 			return err
 		}

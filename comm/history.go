@@ -24,7 +24,7 @@ type signature uint64
 const countBits = 49
 
 func sign(kind callKind, b Buffer, op Op) signature {
-	s := signature(kind)<<10 | signature(op)<<5 | signature(b.Type())
+	s := signature(kind)<<10 | signature(op.Kind())<<5 | signature(b.Type())
 	if b.OnDevice() {
 		s |= 1 << 9
 	}
@@ -50,6 +50,9 @@ func (s signature) hash() uint64 {
 
 // tag is what a call's messages carry: the signature and the plan.
 func (s signature) tag(option uint64) uint64 { return s.hash() + option }
+
+// factorTag is added to a tag, because a signature has no room for op's factor.
+func factorTag(op Op) uint64 { return signature(op - op.Kind()).hash() }
 
 // run is a series of equal calls, which lasts until the next run starts.
 type run struct {

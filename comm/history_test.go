@@ -3,6 +3,8 @@ package comm
 import (
 	"math/rand/v2"
 	"testing"
+
+	"github.com/goccl/goccl/kernels"
 )
 
 // told returns what a peer learns who asks about the calls after since.
@@ -73,8 +75,8 @@ func TestSignaturesTellCallsApart(t *testing.T) {
 		tags[tag], texts[sig.String()] = true, true
 	}
 	add(sign(kindBarrier, Buffer{}, 0))
-	for dataType := TypeInt8; dataType.Valid(); dataType++ {
-		for op := Sum; op.Valid(); op++ {
+	for _, dataType := range kernels.Types() {
+		for _, op := range kernels.Ops() {
 			for _, count := range []int{0, 1, 1 << 31, 1<<32 + 1, maxCount} {
 				add(sign(kindAllReduce, Device(uintptr(0), count, dataType), op))
 				add(sign(kindAllReduce, Buffer{count: count, about: about{dataType: dataType}}, op))

@@ -46,7 +46,7 @@ func (c *Comm) reduceOnHost(ctx context.Context, sig signature, dst, src Buffer,
 }
 
 func (c *Comm) runOnHost(ctx context.Context, sig signature, seq uint64, dst, src Buffer, op Op) (err error) {
-	if c.size == 1 && dst == src {
+	if c.size == 1 && dst == src && op.Kind() != Scaled {
 		return nil
 	}
 	if dst.count == 0 {
@@ -57,7 +57,7 @@ func (c *Comm) runOnHost(ctx context.Context, sig signature, seq uint64, dst, sr
 		src = dst
 	}
 	cached, call := c.host.calls.place(sig)
-	if *cached != sig {
+	if *cached != sig || call.Op != op {
 		if *call, err = c.prepareOnHost(ctx, sig, dst, op); err != nil {
 			return err
 		}

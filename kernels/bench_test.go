@@ -20,7 +20,7 @@ func benchBuffers(n, size int) [][]byte {
 }
 
 func benchReduce(b *testing.B, j job, srcs, dsts, size, streamed int) {
-	b.Run(fmt.Sprintf("%v/%v/%dto%d/%dB/streamed%d", j.t, j.op, srcs, dsts, size, streamed), func(b *testing.B) {
+	b.Run(fmt.Sprintf("%v/%v/%dto%d/%dB/streamed%d", j.t, j.op.Kind(), srcs, dsts, size, streamed), func(b *testing.B) {
 		r := NewReducer(j.t, j.op, j.ranks)
 		p := Pass{Dsts: benchBuffers(dsts, size), Srcs: benchBuffers(srcs, size), Count: size / j.t.Size(), Streamed: streamed}
 		b.SetBytes(int64((srcs + dsts) * size))

@@ -18,8 +18,15 @@
 //     the mean fits. Avg therefore multiplies each narrow source by
 //     s = [AvgScale] on widening, and finishes by dividing by ranks*s. Partial
 //     results carry s.
+//   - [ScaledSum] rounds its factor to the accumulator's type, and multiplies
+//     the whole sum by it before narrowing. Partial results do not carry it.
 //   - No multiplication is fused with an addition, and denormals are kept.
 //   - Narrowing rounds to nearest, ties to even.
+//   - Float8E4M3 and Float8E5M2 are the OCP formats, as are CUDA's __nv_fp8
+//     types. E4M3 has no infinity, and its NaN is the magnitude 0x7f. Narrowing
+//     to either saturates, as in CUDA and NCCL: whatever is beyond the largest
+//     finite value (448 and 57344), infinity too, becomes that value. Min and Max
+//     do not narrow, so they keep an infinity.
 //   - Min and Max propagate NaN and order -0 below +0.
 //   - Every NaN that a reduction stores, finished or partial, is canonical: the
 //     sign is clear and all other bits are set.

@@ -17,12 +17,15 @@ func eachTier[T interface{ Run(string, func(T)) bool }](t T, f func(T)) {
 	}
 }
 
-// reductions yields every type with every op.
+// reductions yields every type with every op that supports it.
 func reductions() iter.Seq2[Type, Op] {
 	return func(yield func(Type, Op) bool) {
-		for t := Int8; t.Valid(); t++ {
-			for op := Sum; op.Valid(); op++ {
-				if !yield(t, op) {
+		for _, t := range Types() {
+			for _, op := range Ops() {
+				if op == Scaled {
+					op = ScaledSum(-0.3) // no type holds this exactly
+				}
+				if Supports(t, op) && !yield(t, op) {
 					return
 				}
 			}
@@ -52,6 +55,9 @@ func specialBits(t Type) []uint64 {
 	sign := uint64(1) << (8*t.Size() - 1)
 	if !t.Float() {
 		return []uint64{0, 1, 2, 3, sign - 1, sign, sign + 1, math.MaxUint64 - 1, math.MaxUint64}
+	}
+	if t.Size() == 1 {
+		return []uint64{0, 1, 7, 8, 0x38, 0x3c, 0x7b, 0x7c, 0x7d, 0x7e, 0x7f, 0x80, 0x81, 0xb8, 0xfb, 0xfc, 0xfd, 0xfe, 0xff}
 	}
 	one, inf := fromFloat(t, 1), fromFloat(t, math.Inf(1))
 	leastNormal := inf & -inf

@@ -4,6 +4,7 @@ import "math"
 
 // The canonical NaNs.
 const (
+	nan8  = 1<<7 - 1
 	nan16 = 1<<15 - 1
 	nan32 = 1<<31 - 1
 	nan64 = 1<<63 - 1

@@ -28,6 +28,21 @@ func TestKnownResults(t *testing.T) {
 		{"greatest zero", job{Float64, Max, 2}, []uint64{0, 1 << 63}, 0},
 		{"NaN beats infinity", job{Float32, Max, 2}, []uint64{0xff800001, 0x7f800000}, nan32},
 		{"new NaN", job{BFloat16, Sum, 2}, []uint64{0x7f80, 0xff80}, nan16},
+		{"and", job{Int16, And, 2}, []uint64{0xff0c, 0x800a}, 0x8008},
+		{"or", job{Uint8, Or, 2}, []uint64{0x0c, 0x8a}, 0x8e},
+		{"xor", job{Int64, Xor, 3}, []uint64{minus, 0x0c, 0x0a}, minus - 6},
+		{"16+1+1 is narrowed once", job{Float8E4M3, Sum, 3}, []uint64{0x58, 0x38, 0x38}, 0x59},
+		{"448+448 saturates", job{Float8E4M3, Sum, 2}, []uint64{0x7e, 0x7e}, 0x7e},
+		{"448+448-448 does not", job{Float8E4M3, Sum, 3}, []uint64{0x7e, 0x7e, 0xfe}, 0x7e},
+		{"infinity saturates", job{Float8E5M2, Sum, 2}, []uint64{0xfc, 0x3c}, 0xfb},
+		{"infinities cancel to NaN", job{Float8E5M2, Sum, 2}, []uint64{0xfc, 0x7c}, nan8},
+		{"greatest is infinite", job{Float8E5M2, Max, 2}, []uint64{0x7c, 0x3c}, 0x7c},
+		{"the one NaN", job{Float8E4M3, Min, 2}, []uint64{0xfe, 0xff}, nan8},
+		{"scaled before narrowing", job{Float16, ScaledSum(0.5), 2}, []uint64{0x7bff, 0x7bff}, 0x7bff},
+		{"one source is scaled", job{Float32, ScaledSum(-2), 1}, []uint64{0x3f800000}, 0xc0000000},
+		{"the factor is rounded first", job{Float32, ScaledSum(1 + 0x1p-24), 1}, []uint64{0x3fc00000}, 0x3fc00000},
+		{"the whole factor", job{Float64, ScaledSum(1 + 0x1p-52), 1}, []uint64{0x3ff << 52}, 0x3ff<<52 + 1},
+		{"zero factor", job{Float32, ScaledSum(0), 1}, []uint64{0xbf800000}, 0x80000000},
 	}
 	eachTier(t, func(t *testing.T) {
 		for _, c := range cases {
@@ -81,6 +96,32 @@ func TestEvery16BitFloat(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestEveryPairOf8BitFloats(t *testing.T) {
+	var left, right []uint64
+	for i := range uint64(1 << 16) {
+		left, right = append(left, i>>8), append(right, i&0xff)
+	}
+	eachTier(t, func(t *testing.T) {
+		for typ, op := range reductions() {
+			if typ.Float() && typ.Size() == 1 {
+				job{typ, op, 3}.checkValues(t, 0, left, right)
+			}
+		}
+	})
+}
+
+func TestNarrowingTo8Bits(t *testing.T) {
+	// Every value of either format, and every tie between two, is a multiple of 1<<19.
+	var edges []uint64
+	for bits := uint64(0); bits < 1<<32; bits += 1 << 19 {
+		edges = append(edges, bits-1, bits, bits+1)
+	}
+	eachTier(t, func(t *testing.T) {
+		job{Float8E4M3, Sum, 1}.checkValues(t, 1, edges)
+		job{Float8E5M2, Sum, 1}.checkValues(t, 1, edges)
+	})
 }
 
 func TestIntegerDivisionIsExact(t *testing.T) {

@@ -31,7 +31,7 @@ func (r *Reducer) reducePortable(p *Pass) {
 		reduceIn[int64](r, p, r.acc)
 	case Uint64:
 		reduceIn[uint64](r, p, r.acc)
-	case Float16, BFloat16, Float32: // Min and Max lose nothing by widening
+	case Float8E4M3, Float8E5M2, Float16, BFloat16, Float32: // Min and Max lose nothing by widening
 		reduceIn[float32](r, p, Float32)
 	case Float64:
 		reduceIn[float64](r, p, r.acc)
@@ -60,17 +60,17 @@ func reduceIn[A number](r *Reducer, p *Pass, work Type) {
 			if i == 0 {
 				copy(acc, values)
 			} else {
-				combine(r.op, acc, values)
+				combine(Op(r.op), acc, values)
 			}
 		}
-		if r.op == Avg && !p.Partial {
-			average(r, acc)
+		if !p.Partial {
+			finish(r, acc)
 		}
 		result := window(p.Dsts[0], out, from, n)
 		if out == work && !out.Float() {
 			copy(view[A](result), acc)
 		} else {
-			narrow(result, acc, out)
+			narrow(r, result, acc, out)
 		}
 		for _, dst := range p.Dsts[1:] {
 			copy(window(dst, out, from, n), result)
@@ -85,6 +85,10 @@ func window(b []byte, t Type, from, n int) []byte { return b[from*t.Size() : (fr
 func view[T number](b []byte) []T {
 	var elem T
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(elem)))
+}
+
+func bytesOf[T number](s []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*int(unsafe.Sizeof(s[0])))
 }
 
 func convert[To, From number](dst []To, src []From) {
@@ -113,9 +117,14 @@ func widen[A number](r *Reducer, dst []A, src []byte, t Type) {
 		for i, h := range view[uint16](src) {
 			dst[i] = A(widenFloat16(h))
 		}
+	case Float8E4M3, Float8E5M2:
+		format := float8Of(r)
+		for i, b := range src {
+			dst[i] = A(format.widen(b))
+		}
 	default:
 		scale := float32(1)
-		if r.op == Avg {
+		if Op(r.op) == Avg {
 			scale = r.scale
 		}
 		for i, h := range view[uint16](src) {
@@ -141,9 +150,40 @@ func combine[A number](op Op, acc, values []A) {
 		for i, v := range values {
 			acc[i] = max(acc[i], v)
 		}
+	case And, Or, Xor:
+		a, b := bytesOf(acc), bytesOf(values)
+		combineBits(op, view[uint64](a), view[uint64](b))
+		combineBits(op, a[len(a)&^7:], b[len(a)&^7:])
 	default:
 		for i, v := range values {
 			acc[i] += v
+		}
+	}
+}
+
+func combineBits[U uint8 | uint64](op Op, acc, values []U) {
+	acc = acc[:len(values)]
+	for i, v := range values {
+		switch op {
+		case And:
+			acc[i] &= v
+		case Or:
+			acc[i] |= v
+		default:
+			acc[i] ^= v
+		}
+	}
+}
+
+// finish does what a reduction does to the whole sum.
+func finish[A number](r *Reducer, acc []A) {
+	switch Op(r.op) {
+	case Avg:
+		average(r, acc)
+	case Scaled:
+		factor := A(r.operand)
+		for i := range acc {
+			acc[i] *= factor
 		}
 	}
 }
@@ -160,7 +200,7 @@ func average[A number](r *Reducer, acc []A) {
 			acc[i] = A(byRanks.unsigned(uint64(v)))
 		}
 	default:
-		divisor := A(r.divisor)
+		divisor := A(r.operand)
 		for i := range acc {
 			acc[i] /= divisor
 		}
@@ -169,8 +209,13 @@ func average[A number](r *Reducer, acc []A) {
 
 // narrow stores acc as type t, a float or an integer of up to 32 bits, and makes
 // NaNs canonical.
-func narrow[A number](dst []byte, acc []A, t Type) {
+func narrow[A number](r *Reducer, dst []byte, acc []A, t Type) {
 	switch t {
+	case Float8E4M3, Float8E5M2:
+		format := float8Of(r)
+		for i := range dst {
+			dst[i] = format.narrow(float32(acc[i]))
+		}
 	case Float16:
 		for i, out := 0, view[uint16](dst); i < len(out); i++ {
 			out[i] = narrowFloat16(float32(acc[i]))

@@ -12,13 +12,13 @@ type Reducer struct {
 	// fields at each level. That makes NewReducer several times faster.
 	kind
 	shifts
-	floatAvg
+	floatFinish
 	magic uint64 // of an integer Avg's divider
 }
 
 type kind struct {
 	t, acc Type
-	op     Op
+	op     uint8 // the Op's Kind
 	kernel uint8 // position in the assembly's table, from 1; 0 selects portable Go
 }
 
@@ -27,29 +27,31 @@ type shifts struct {
 	preShift, postShift uint8 // of an integer Avg's divider
 }
 
-type floatAvg struct {
-	divisor    float64 // ranks * scale
+type floatFinish struct {
+	operand    float64 // Avg's divisor, which is ranks * scale, or a scaled sum's factor
 	reciprocal float32 // 1 / divisor if that is a power of two, and so exact; else 0
 	scale      float32 // AvgScale
 }
 
 // NewReducer returns the Reducer of op over elements of type t. Avg divides by
-// ranks; the other reductions ignore it. If t or op is not valid, or Avg has no
+// ranks; the other reductions ignore it. If op does not support t, or Avg has no
 // ranks, the result is the zero Reducer, which must not be used.
 func NewReducer(t Type, op Op, ranks int) (r Reducer) {
-	if !t.Valid() || !op.Valid() || op == Avg && ranks < 1 {
+	if !Supports(t, op) || op == Avg && ranks < 1 {
 		return r
 	}
-	r.t, r.op, r.acc = t, op, Accumulator(t, op)
+	r.t, r.op, r.acc = t, uint8(op.Kind()), Accumulator(t, op)
 	r.shift, r.accShift = log2Size(t), log2Size(r.acc)
-	r.kernel = active.kernel(t, op)
+	r.kernel = active.kernel(t, op.Kind())
 	switch {
+	case op < Avg:
 	case op != Avg:
+		r.operand = op.Factor()
 	case t.Float():
 		r.scale = AvgScale(t, ranks)
-		r.divisor = float64(ranks) * float64(r.scale)
+		r.operand = float64(ranks) * float64(r.scale)
 		if ranks&(ranks-1) == 0 {
-			r.reciprocal = 1 / float32(r.divisor)
+			r.reciprocal = 1 / float32(r.operand)
 		}
 	default:
 		d := newDivider(uint64(ranks))
@@ -82,7 +84,7 @@ type Pass struct {
 	// the Reducer's element type.
 	Wide int
 	// Partial stores the accumulator, in its own type. Otherwise the result is
-	// finished: averaged, and narrowed to the element type.
+	// finished: averaged or scaled, and narrowed to the element type.
 	Partial bool
 	// Streamed hints that this many leading destinations are large and will not
 	// be read soon, so their stores may bypass the cache. They are fenced: a

@@ -25,9 +25,9 @@ TEXT ·reduceVector(SB), NOSPLIT, $0-40
 	MOVBQZX Reducer_kind+kind_kernel+0(R8), CX
 	CMPQ    DI, $0x02
 	JGT     dispatch
-	CMPQ    CX, $0x3c
+	CMPQ    CX, $0x7e
 	JLE     dispatch
-	SUBQ    $0x3c, CX
+	SUBQ    $0x7e, CX
 
 dispatch:
 	LEAQ kernels<>+0(SB), AX
@@ -1070,6 +1070,432 @@ block_store_stream:
 	VMOVNTPS Y11, 32(AX)
 	VMOVNTPS Y12, 64(AX)
 	VMOVNTPS Y13, 96(AX)
+	JMP      block_store_next
+
+// func and_uint8_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·and_uint8_avx2<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VANDPS (AX), Y4, Y4
+	VANDPS 32(AX), Y5, Y5
+	VANDPS 64(AX), Y6, Y6
+	VANDPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VANDPS (AX)(SI*1), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VANDPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func or_uint8_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·or_uint8_avx2<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*1), AX
+	VORPS (AX), Y4, Y4
+	VORPS 32(AX), Y5, Y5
+	VORPS 64(AX), Y6, Y6
+	VORPS 96(AX), Y7, Y7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ  (BX), AX
+	VORPS (AX)(SI*1), Y4, Y4
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VORPS        Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func xor_uint8_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·xor_uint8_avx2<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VXORPS (AX), Y4, Y4
+	VXORPS 32(AX), Y5, Y5
+	VXORPS 64(AX), Y6, Y6
+	VXORPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*1), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VXORPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X4, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_uint8_avx2<>()
@@ -2800,6 +3226,432 @@ block_store_stream:
 	VMOVNTPS Y11, 32(AX)
 	VMOVNTPS Y12, 64(AX)
 	VMOVNTPS Y13, 96(AX)
+	JMP      block_store_next
+
+// func and_uint16_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·and_uint16_avx2<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*2), AX
+	VANDPS (AX), Y4, Y4
+	VANDPS 32(AX), Y5, Y5
+	VANDPS 64(AX), Y6, Y6
+	VANDPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*2), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VANDPS (AX)(SI*2), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    16(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y3
+	VANDPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRW $0x00, X4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func or_uint16_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·or_uint16_avx2<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*2), AX
+	VORPS (AX), Y4, Y4
+	VORPS 32(AX), Y5, Y5
+	VORPS 64(AX), Y6, Y6
+	VORPS 96(AX), Y7, Y7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*2), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ  (BX), AX
+	VORPS (AX)(SI*2), Y4, Y4
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    16(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y3
+	VORPS        Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRW $0x00, X4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func xor_uint16_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·xor_uint16_avx2<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*2), AX
+	VXORPS (AX), Y4, Y4
+	VXORPS 32(AX), Y5, Y5
+	VXORPS 64(AX), Y6, Y6
+	VXORPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*2), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*2), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    16(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), Y3
+	VXORPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRW $0x00, X4, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_uint16_avx2<>()
@@ -4540,6 +5392,432 @@ block_store_stream:
 	VMOVNTPS Y12, 96(AX)
 	JMP      block_store_next
 
+// func and_uint32_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·and_uint32_avx2<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VANDPS (AX), Y4, Y4
+	VANDPS 32(AX), Y5, Y5
+	VANDPS 64(AX), Y6, Y6
+	VANDPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VANDPS (AX)(SI*4), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    8(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VANDPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X4, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func or_uint32_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·or_uint32_avx2<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*4), AX
+	VORPS (AX), Y4, Y4
+	VORPS 32(AX), Y5, Y5
+	VORPS 64(AX), Y6, Y6
+	VORPS 96(AX), Y7, Y7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ  (BX), AX
+	VORPS (AX)(SI*4), Y4, Y4
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    8(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VORPS        Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X4, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func xor_uint32_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·xor_uint32_avx2<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Y4, Y4
+	VXORPS 32(AX), Y5, Y5
+	VXORPS 64(AX), Y6, Y6
+	VXORPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*4), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    8(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VXORPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X4, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
 // func min_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_uint32_avx2<>(SB), NOSPLIT, $0
@@ -6205,6 +7483,432 @@ block_store_stream:
 	VMOVNTPS Y10, 32(AX)
 	VMOVNTPS Y11, 64(AX)
 	VMOVNTPS Y12, 96(AX)
+	JMP      block_store_next
+
+// func and_uint64_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·and_uint64_avx2<>(SB), NOSPLIT, $0
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VANDPS (AX), Y4, Y4
+	VANDPS 32(AX), Y5, Y5
+	VANDPS 64(AX), Y6, Y6
+	VANDPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 4(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VANDPS (AX)(SI*8), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*8)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    4(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y3
+	VANDPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSD X4, (AX)(SI*8)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func or_uint64_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·or_uint64_avx2<>(SB), NOSPLIT, $0
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*8), AX
+	VORPS (AX), Y4, Y4
+	VORPS 32(AX), Y5, Y5
+	VORPS 64(AX), Y6, Y6
+	VORPS 96(AX), Y7, Y7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 4(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ  (BX), AX
+	VORPS (AX)(SI*8), Y4, Y4
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*8)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    4(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y3
+	VORPS        Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSD X4, (AX)(SI*8)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
+	JMP      block_store_next
+
+// func xor_uint64_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·xor_uint64_avx2<>(SB), NOSPLIT, $0
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS 64(AX), Y6
+	VMOVUPS 96(AX), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Y4, Y4
+	VXORPS 32(AX), Y5, Y5
+	VXORPS 64(AX), Y6, Y6
+	VXORPS 96(AX), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, 64(AX)
+	VMOVUPS Y7, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 4(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y4
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VXORPS (AX)(SI*8), Y4, Y4
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	MOVQ R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y4, (AX)(SI*8)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    4(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y3
+	VXORPS       Y3, Y4, Y4
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	MOVQ R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSD X4, (AX)(SI*8)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y4, (AX)
+	VMOVNTPS Y5, 32(AX)
+	VMOVNTPS Y6, 64(AX)
+	VMOVNTPS Y7, 96(AX)
 	JMP      block_store_next
 
 // func min_uint64_avx2<>()
@@ -7969,10 +9673,10 @@ block_store_stream:
 // func avg_float16_avx2<>()
 // Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·avg_float16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -8041,7 +9745,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Y5, Y6, Y6
 	VMULPS Y5, Y7, Y7
@@ -8165,7 +9869,7 @@ vector_src:
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPS Y5, Y6, Y6
 	JMP    divided8
@@ -8255,7 +9959,7 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide9
 	VMULPS Y5, Y6, Y6
 	JMP    divided10
@@ -8347,6 +10051,361 @@ block_store_stream:
 	VMOVNTPS Y7, 32(AX)
 	VMOVNTPS Y8, 64(AX)
 	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func scaled_float16_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·scaled_float16_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y5
+	VMOVUPS 32(AX), Y6
+	VMOVUPS 64(AX), Y7
+	VMOVUPS 96(AX), Y8
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y5, Y5
+	VADDPS 32(AX), Y6, Y6
+	VADDPS 64(AX), Y7, Y7
+	VADDPS 96(AX), Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*2), AX
+	VCVTPH2PS (AX), Y5
+	VCVTPH2PS 16(AX), Y6
+	VCVTPH2PS 32(AX), Y7
+	VCVTPH2PS 48(AX), Y8
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*2), AX
+	VCVTPH2PS (AX), Y3
+	VADDPS    Y3, Y5, Y5
+	VCVTPH2PS 16(AX), Y3
+	VADDPS    Y3, Y6, Y6
+	VCVTPH2PS 32(AX), Y3
+	VADDPS    Y3, Y7, Y7
+	VCVTPH2PS 48(AX), Y3
+	VADDPS    Y3, Y8, Y8
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMULPS  Y4, Y5, Y5
+	VMULPS  Y4, Y6, Y6
+	VMULPS  Y4, Y7, Y7
+	VMULPS  Y4, Y8, Y8
+	VCMPPS  $0x03, Y5, Y6, Y0
+	VCMPPS  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VCVTPS2PH $0x00, Y5, X5
+	VCVTPS2PH $0x00, Y6, X6
+	VCVTPS2PH $0x00, Y7, X7
+	VCVTPS2PH $0x00, Y8, X8
+	MOVQ      R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X5, (AX)
+	VMOVUPS X6, 16(AX)
+	VMOVUPS X7, 32(AX)
+	VMOVUPS X8, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y5, Y6, Y0
+	VCMPPS  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y7, 64(AX)
+	VMOVUPS Y8, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y5
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y5, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VCVTPH2PS (AX)(SI*2), Y5
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VCVTPH2PS (AX)(SI*2), Y3
+	VADDPS    Y3, Y5, Y5
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMULPS       Y4, Y5, Y5
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCVTPS2PH    $0x00, Y5, X5
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ    (BX), AX
+	VMOVUPS X5, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_narrow
+	JMP     vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y5, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y5, Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), X5
+	VCVTPH2PS    X5, Y5
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), X3
+	VCVTPH2PS    X3, Y3
+	VADDPS       Y3, Y5, Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMULPS       Y4, Y5, Y5
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCVTPS2PH    $0x00, Y5, X5
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRW $0x00, X5, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X5, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X5, (AX)
+	VMOVNTPS X6, 16(AX)
+	VMOVNTPS X7, 32(AX)
+	VMOVNTPS X8, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y5, (AX)
+	VMOVNTPS Y6, 32(AX)
+	VMOVNTPS Y7, 64(AX)
+	VMOVNTPS Y8, 96(AX)
 	JMP      block_store_next
 
 // func sum_bfloat16_avx2<>()
@@ -9612,12 +11671,12 @@ block_store_stream:
 // func avg_bfloat16_avx2<>()
 // Requires: AVX, AVX2, CMOV, MMX+
 TEXT ·avg_bfloat16_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
 	VMOVUPS      constants<>+72(SB), Y6
-	VBROADCASTSS Reducer_floatAvg+floatAvg_scale+0(R8), Y7
+	VBROADCASTSS Reducer_floatFinish+floatFinish_scale+0(R8), Y7
 	VPBROADCASTQ constants<>+104(SB), Y8
 	VPBROADCASTQ constants<>+112(SB), Y9
 	VMOVUPS      constants<>+120(SB), Y10
@@ -9705,7 +11764,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Y5, Y11, Y11
 	VMULPS Y5, Y12, Y12
@@ -9853,7 +11912,7 @@ vector_src:
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPS Y5, Y11, Y11
 	JMP    divided8
@@ -9950,7 +12009,7 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide9
 	VMULPS Y5, Y11, Y11
 	JMP    divided10
@@ -10047,6 +12106,405 @@ block_store_stream:
 	VMOVNTPS Y12, 32(AX)
 	VMOVNTPS Y13, 64(AX)
 	VMOVNTPS Y14, 96(AX)
+	JMP      block_store_next
+
+// func scaled_bfloat16_avx2<>()
+// Requires: AVX, AVX2, CMOV, MMX+
+TEXT ·scaled_bfloat16_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VMOVUPS      constants<>+72(SB), Y5
+	VPBROADCASTQ constants<>+104(SB), Y6
+	VPBROADCASTQ constants<>+112(SB), Y7
+	VMOVUPS      constants<>+120(SB), Y8
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y9
+	VMOVUPS 32(AX), Y10
+	VMOVUPS 64(AX), Y11
+	VMOVUPS 96(AX), Y12
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y9, Y9
+	VADDPS 32(AX), Y10, Y10
+	VADDPS 64(AX), Y11, Y11
+	VADDPS 96(AX), Y12, Y12
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y9
+	VPSHUFB        Y5, Y9, Y9
+	VBROADCASTI128 16(AX), Y10
+	VPSHUFB        Y5, Y10, Y10
+	VBROADCASTI128 32(AX), Y11
+	VPSHUFB        Y5, Y11, Y11
+	VBROADCASTI128 48(AX), Y12
+	VPSHUFB        Y5, Y12, Y12
+	ADDQ           $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ           (BX), AX
+	LEAQ           (AX)(SI*2), AX
+	VBROADCASTI128 (AX), Y3
+	VPSHUFB        Y5, Y3, Y3
+	VADDPS         Y3, Y9, Y9
+	VBROADCASTI128 16(AX), Y3
+	VPSHUFB        Y5, Y3, Y3
+	VADDPS         Y3, Y10, Y10
+	VBROADCASTI128 32(AX), Y3
+	VPSHUFB        Y5, Y3, Y3
+	VADDPS         Y3, Y11, Y11
+	VBROADCASTI128 48(AX), Y3
+	VPSHUFB        Y5, Y3, Y3
+	VADDPS         Y3, Y12, Y12
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMULPS  Y4, Y9, Y9
+	VMULPS  Y4, Y10, Y10
+	VMULPS  Y4, Y11, Y11
+	VMULPS  Y4, Y12, Y12
+	VCMPPS  $0x03, Y9, Y10, Y0
+	VCMPPS  $0x03, Y11, Y12, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD  $0x10, Y9, Y0
+	VANDPS  Y6, Y0, Y0
+	VPADDD  Y7, Y9, Y9
+	VPADDD  Y0, Y9, Y9
+	VPSHUFB Y8, Y9, Y9
+	VPERMQ  $0x08, Y9, Y9
+	VPSRLD  $0x10, Y10, Y0
+	VANDPS  Y6, Y0, Y0
+	VPADDD  Y7, Y10, Y10
+	VPADDD  Y0, Y10, Y10
+	VPSHUFB Y8, Y10, Y10
+	VPERMQ  $0x08, Y10, Y10
+	VPSRLD  $0x10, Y11, Y0
+	VANDPS  Y6, Y0, Y0
+	VPADDD  Y7, Y11, Y11
+	VPADDD  Y0, Y11, Y11
+	VPSHUFB Y8, Y11, Y11
+	VPERMQ  $0x08, Y11, Y11
+	VPSRLD  $0x10, Y12, Y0
+	VANDPS  Y6, Y0, Y0
+	VPADDD  Y7, Y12, Y12
+	VPADDD  Y0, Y12, Y12
+	VPSHUFB Y8, Y12, Y12
+	VPERMQ  $0x08, Y12, Y12
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X9, (AX)
+	VMOVUPS X10, 16(AX)
+	VMOVUPS X11, 32(AX)
+	VMOVUPS X12, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y9, Y10, Y0
+	VCMPPS  $0x03, Y11, Y12, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y9, (AX)
+	VMOVUPS Y10, 32(AX)
+	VMOVUPS Y11, 64(AX)
+	VMOVUPS Y12, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y9, Y9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y9
+	VPSHUFB        Y5, Y9, Y9
+	ADDQ           $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ           (BX), AX
+	VBROADCASTI128 (AX)(SI*2), Y3
+	VPSHUFB        Y5, Y3, Y3
+	VADDPS         Y3, Y9, Y9
+	ADDQ           $0x18, BX
+	CMPQ           BX, R11
+	JNE            vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMULPS       Y4, Y9, Y9
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VPSRLD       $0x10, Y9, Y0
+	VANDPS       Y6, Y0, Y0
+	VPADDD       Y7, Y9, Y9
+	VPADDD       Y0, Y9, Y9
+	VPSHUFB      Y8, Y9, Y9
+	VPERMQ       $0x08, Y9, Y9
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ    (BX), AX
+	VMOVUPS X9, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_narrow
+	JMP     vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y9, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y9
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y9, Y9
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), X9
+	VPSHUFB      Y5, Y9, Y9
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTW (AX)(SI*2), X3
+	VPSHUFB      Y5, Y3, Y3
+	VADDPS       Y3, Y9, Y9
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMULPS       Y4, Y9, Y9
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VPSRLD       $0x10, Y9, Y0
+	VANDPS       Y6, Y0, Y0
+	VPADDD       Y7, Y9, Y9
+	VPADDD       Y0, Y9, Y9
+	VPSHUFB      Y8, Y9, Y9
+	VPERMQ       $0x08, Y9, Y9
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRW $0x00, X9, (AX)(SI*2)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X9, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	VCMPPS       $0x03, Y12, Y12, Y0
+	VPBLENDVB    Y0, Y2, Y12, Y12
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X9, (AX)
+	VMOVNTPS X10, 16(AX)
+	VMOVNTPS X11, 32(AX)
+	VMOVNTPS X12, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	VCMPPS       $0x03, Y12, Y12, Y0
+	VPBLENDVB    Y0, Y2, Y12, Y12
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y9, (AX)
+	VMOVNTPS Y10, 32(AX)
+	VMOVNTPS Y11, 64(AX)
+	VMOVNTPS Y12, 96(AX)
 	JMP      block_store_next
 
 // func sum_float32_avx2<>()
@@ -10854,10 +13312,10 @@ block_store_stream:
 // func avg_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·avg_float32_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -10888,7 +13346,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Y5, Y6, Y6
 	VMULPS Y5, Y7, Y7
@@ -10957,7 +13415,7 @@ vector_src:
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide5
 	VMULPS Y5, Y6, Y6
 	JMP    divided6
@@ -11007,7 +13465,7 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPS Y5, Y6, Y6
 	JMP    divided8
@@ -11062,6 +13520,194 @@ block_store_stream:
 	VMOVNTPS Y7, 32(AX)
 	VMOVNTPS Y8, 64(AX)
 	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func scaled_float32_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·scaled_float32_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y5
+	VMOVUPS 32(AX), Y6
+	VMOVUPS 64(AX), Y7
+	VMOVUPS 96(AX), Y8
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y5, Y5
+	VADDPS 32(AX), Y6, Y6
+	VADDPS 64(AX), Y7, Y7
+	VADDPS 96(AX), Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	VMULPS Y4, Y5, Y5
+	VMULPS Y4, Y6, Y6
+	VMULPS Y4, Y7, Y7
+	VMULPS Y4, Y8, Y8
+
+block_leave:
+	VCMPPS  $0x03, Y5, Y6, Y0
+	VCMPPS  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y7, 64(AX)
+	VMOVUPS Y8, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y5
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y5, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	VMULPS Y4, Y5, Y5
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y5, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    8(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y5, Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	VMULPS Y4, Y5, Y5
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X5, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y5, (AX)
+	VMOVNTPS Y6, 32(AX)
+	VMOVNTPS Y7, 64(AX)
+	VMOVNTPS Y8, 96(AX)
 	JMP      block_store_next
 
 // func sum_float64_avx2<>()
@@ -11778,8 +14424,8 @@ block_store_stream:
 // func avg_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·avg_float64_avx2<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Y4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Y5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
 	VCVTPS2PD    X5, Y5
 	LEAQ         16(SI), CX
 	CMPQ         CX, DI
@@ -11811,7 +14457,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPD Y5, Y6, Y6
 	VMULPD Y5, Y7, Y7
@@ -11880,7 +14526,7 @@ vector_src:
 vector_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    vector_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide5
 	VMULPD Y5, Y6, Y6
 	JMP    divided6
@@ -11930,7 +14576,7 @@ single_src:
 single_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    single_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPD Y5, Y6, Y6
 	JMP    divided8
@@ -11985,6 +14631,4964 @@ block_store_stream:
 	VMOVNTPS Y7, 32(AX)
 	VMOVNTPS Y8, 64(AX)
 	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func scaled_float64_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·scaled_float64_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	LEAQ         16(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Y5
+	VMOVUPS 32(AX), Y6
+	VMOVUPS 64(AX), Y7
+	VMOVUPS 96(AX), Y8
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VADDPD (AX), Y5, Y5
+	VADDPD 32(AX), Y6, Y6
+	VADDPD 64(AX), Y7, Y7
+	VADDPD 96(AX), Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	VMULPD Y4, Y5, Y5
+	VMULPD Y4, Y6, Y6
+	VMULPD Y4, Y7, Y7
+	VMULPD Y4, Y8, Y8
+
+block_leave:
+	VCMPPD  $0x03, Y5, Y6, Y0
+	VCMPPD  $0x03, Y7, Y8, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y7, 64(AX)
+	VMOVUPS Y8, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 16(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 4(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*8), Y5
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ   (BX), AX
+	VADDPD (AX)(SI*8), Y5, Y5
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    vector_src
+
+vector_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	VMULPD Y4, Y5, Y5
+
+vector_leave:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y5, (AX)(SI*8)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    4(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTQ (AX)(SI*8), Y3
+	VADDPD       Y3, Y5, Y5
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	VMULPD Y4, Y5, Y5
+
+single_leave:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSD X5, (AX)(SI*8)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+	MOVQ   CX, SI
+	LEAQ   1(SI), CX
+	CMPQ   CX, DI
+	JLE    single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Y2
+	VCMPPD       $0x03, Y5, Y5, Y0
+	VPBLENDVB    Y0, Y2, Y5, Y5
+	VCMPPD       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPD       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPD       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y5, (AX)
+	VMOVNTPS Y6, 32(AX)
+	VMOVNTPS Y7, 64(AX)
+	VMOVNTPS Y8, 96(AX)
+	JMP      block_store_next
+
+// func sum_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·sum_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+192(SB), Y4
+	VPBROADCASTQ constants<>+200(SB), Y5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y6, Y6
+	VADDPS 32(AX), Y7, Y7
+	VADDPS 64(AX), Y8, Y8
+	VADDPS 96(AX), Y9, Y9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X6
+	VPSLLW    $0x07, X6, X6
+	VPADDW    constants<>+208(SB), X6, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X6, X6
+	VCVTPH2PS X6, Y6
+	VMULPS    constants<>+272(SB), Y6, Y6
+	VPMOVSXBW 8(AX), X7
+	VPSLLW    $0x07, X7, X7
+	VPADDW    constants<>+208(SB), X7, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X7, X7
+	VCVTPH2PS X7, Y7
+	VMULPS    constants<>+272(SB), Y7, Y7
+	VPMOVSXBW 16(AX), X8
+	VPSLLW    $0x07, X8, X8
+	VPADDW    constants<>+208(SB), X8, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X8, X8
+	VCVTPH2PS X8, Y8
+	VMULPS    constants<>+272(SB), Y8, Y8
+	VPMOVSXBW 24(AX), X9
+	VPSLLW    $0x07, X9, X9
+	VPADDW    constants<>+208(SB), X9, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X9, X9
+	VCVTPH2PS X9, Y9
+	VMULPS    constants<>+272(SB), Y9, Y9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y6, Y6
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y7, Y7
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y9, Y9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMINPS  Y6, Y4, Y6
+	VMAXPS  Y6, Y5, Y6
+	VMINPS  Y7, Y4, Y7
+	VMAXPS  Y7, Y5, Y7
+	VMINPS  Y8, Y4, Y8
+	VMAXPS  Y8, Y5, Y8
+	VMINPS  Y9, Y4, Y9
+	VMAXPS  Y9, Y5, Y9
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X6, (AX)
+	VMOVSD X7, 8(AX)
+	VMOVSD X8, 16(AX)
+	VMOVSD X9, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y6, Y6
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X6
+	VPSLLW    $0x07, X6, X6
+	VPADDW    constants<>+208(SB), X6, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X6, X6
+	VCVTPH2PS X6, Y6
+	VMULPS    constants<>+272(SB), Y6, Y6
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y6, Y6
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X6, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y6, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X6
+	VPMOVSXBW    X6, X6
+	VPSLLW       $0x07, X6, X6
+	VPADDW       constants<>+208(SB), X6, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X6, X6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constants<>+272(SB), Y6, Y6
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x07, X3, X3
+	VPADDW       constants<>+208(SB), X3, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X3, X3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constants<>+272(SB), Y3, Y3
+	VADDPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X6, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X6, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func prod_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·prod_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+192(SB), Y4
+	VPBROADCASTQ constants<>+200(SB), Y5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VMULPS (AX), Y6, Y6
+	VMULPS 32(AX), Y7, Y7
+	VMULPS 64(AX), Y8, Y8
+	VMULPS 96(AX), Y9, Y9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X6
+	VPSLLW    $0x07, X6, X6
+	VPADDW    constants<>+208(SB), X6, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X6, X6
+	VCVTPH2PS X6, Y6
+	VMULPS    constants<>+272(SB), Y6, Y6
+	VPMOVSXBW 8(AX), X7
+	VPSLLW    $0x07, X7, X7
+	VPADDW    constants<>+208(SB), X7, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X7, X7
+	VCVTPH2PS X7, Y7
+	VMULPS    constants<>+272(SB), Y7, Y7
+	VPMOVSXBW 16(AX), X8
+	VPSLLW    $0x07, X8, X8
+	VPADDW    constants<>+208(SB), X8, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X8, X8
+	VCVTPH2PS X8, Y8
+	VMULPS    constants<>+272(SB), Y8, Y8
+	VPMOVSXBW 24(AX), X9
+	VPSLLW    $0x07, X9, X9
+	VPADDW    constants<>+208(SB), X9, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X9, X9
+	VCVTPH2PS X9, Y9
+	VMULPS    constants<>+272(SB), Y9, Y9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VMULPS    Y3, Y6, Y6
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VMULPS    Y3, Y7, Y7
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VMULPS    Y3, Y8, Y8
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VMULPS    Y3, Y9, Y9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMINPS  Y6, Y4, Y6
+	VMAXPS  Y6, Y5, Y6
+	VMINPS  Y7, Y4, Y7
+	VMAXPS  Y7, Y5, Y7
+	VMINPS  Y8, Y4, Y8
+	VMAXPS  Y8, Y5, Y8
+	VMINPS  Y9, Y4, Y9
+	VMAXPS  Y9, Y5, Y9
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X6, (AX)
+	VMOVSD X7, 8(AX)
+	VMOVSD X8, 16(AX)
+	VMOVSD X9, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VMULPS (AX)(SI*4), Y6, Y6
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X6
+	VPSLLW    $0x07, X6, X6
+	VPADDW    constants<>+208(SB), X6, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X6, X6
+	VCVTPH2PS X6, Y6
+	VMULPS    constants<>+272(SB), Y6, Y6
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VMULPS    Y3, Y6, Y6
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X6, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y6, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VMULPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X6
+	VPMOVSXBW    X6, X6
+	VPSLLW       $0x07, X6, X6
+	VPADDW       constants<>+208(SB), X6, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X6, X6
+	VCVTPH2PS    X6, Y6
+	VMULPS       constants<>+272(SB), Y6, Y6
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x07, X3, X3
+	VPADDW       constants<>+208(SB), X3, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X3, X3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constants<>+272(SB), Y3, Y3
+	VMULPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X6, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X6, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func min_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·min_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+472(SB), Y4
+	VPBROADCASTQ constants<>+480(SB), Y5
+	VPBROADCASTQ constants<>+488(SB), Y6
+	LEAQ         128(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPADDB  Y4, Y7, Y7
+	VMOVUPS 32(AX), Y8
+	VPSHUFB Y8, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y8, Y8
+	VPADDB  Y4, Y8, Y8
+	VMOVUPS 64(AX), Y9
+	VPSHUFB Y9, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y9, Y9
+	VPADDB  Y4, Y9, Y9
+	VMOVUPS 96(AX), Y10
+	VPSHUFB Y10, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y10, Y10
+	VPADDB  Y4, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y7, Y7
+	VMOVUPS 32(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y8, Y8
+	VMOVUPS 64(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y9, Y9
+	VMOVUPS 96(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	VPSUBB    Y4, Y8, Y8
+	VPSHUFB   Y8, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VANDPS    Y5, Y8, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y8, Y8
+	VPSUBB    Y4, Y9, Y9
+	VPSHUFB   Y9, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VANDPS    Y5, Y9, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y9, Y9
+	VPSUBB    Y4, Y10, Y10
+	VPSHUFB   Y10, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VANDPS    Y5, Y10, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y10, Y10
+	MOVQ      R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPADDB  Y4, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y7
+	VPSHUFB      Y7, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y7, Y7
+	VPADDB       Y4, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VPSHUFB      Y3, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y3, Y3
+	VPADDB       Y4, Y3, Y3
+	VPMINSB      Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
+	JMP      block_store_next
+
+// func max_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·max_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+472(SB), Y4
+	VPBROADCASTQ constants<>+480(SB), Y5
+	VPBROADCASTQ constants<>+488(SB), Y6
+	LEAQ         128(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPSUBB  Y4, Y7, Y7
+	VMOVUPS 32(AX), Y8
+	VPSHUFB Y8, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y8, Y8
+	VPSUBB  Y4, Y8, Y8
+	VMOVUPS 64(AX), Y9
+	VPSHUFB Y9, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y9, Y9
+	VPSUBB  Y4, Y9, Y9
+	VMOVUPS 96(AX), Y10
+	VPSHUFB Y10, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y10, Y10
+	VPSUBB  Y4, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y7, Y7
+	VMOVUPS 32(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y8, Y8
+	VMOVUPS 64(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y9, Y9
+	VMOVUPS 96(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	VPADDB    Y4, Y8, Y8
+	VPSHUFB   Y8, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VANDPS    Y5, Y8, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y8, Y8
+	VPADDB    Y4, Y9, Y9
+	VPSHUFB   Y9, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VANDPS    Y5, Y9, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y9, Y9
+	VPADDB    Y4, Y10, Y10
+	VPSHUFB   Y10, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VANDPS    Y5, Y10, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y10, Y10
+	MOVQ      R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPSUBB  Y4, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y7
+	VPSHUFB      Y7, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y7, Y7
+	VPSUBB       Y4, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VPSHUFB      Y3, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y3, Y3
+	VPSUBB       Y4, Y3, Y3
+	VPMAXSB      Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
+	JMP      block_store_next
+
+// func avg_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·avg_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
+	VPBROADCASTQ constants<>+192(SB), Y6
+	VPBROADCASTQ constants<>+200(SB), Y7
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y8
+	VMOVUPS 32(AX), Y9
+	VMOVUPS 64(AX), Y10
+	VMOVUPS 96(AX), Y11
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y8, Y8
+	VADDPS 32(AX), Y9, Y9
+	VADDPS 64(AX), Y10, Y10
+	VADDPS 96(AX), Y11, Y11
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X8
+	VPSLLW    $0x07, X8, X8
+	VPADDW    constants<>+208(SB), X8, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X8, X8
+	VCVTPH2PS X8, Y8
+	VMULPS    constants<>+272(SB), Y8, Y8
+	VPMOVSXBW 8(AX), X9
+	VPSLLW    $0x07, X9, X9
+	VPADDW    constants<>+208(SB), X9, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X9, X9
+	VCVTPH2PS X9, Y9
+	VMULPS    constants<>+272(SB), Y9, Y9
+	VPMOVSXBW 16(AX), X10
+	VPSLLW    $0x07, X10, X10
+	VPADDW    constants<>+208(SB), X10, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X10, X10
+	VCVTPH2PS X10, Y10
+	VMULPS    constants<>+272(SB), Y10, Y10
+	VPMOVSXBW 24(AX), X11
+	VPSLLW    $0x07, X11, X11
+	VPADDW    constants<>+208(SB), X11, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X11, X11
+	VCVTPH2PS X11, Y11
+	VMULPS    constants<>+272(SB), Y11, Y11
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y9, Y9
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y10, Y10
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y11, Y11
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Y5, Y8, Y8
+	VMULPS Y5, Y9, Y9
+	VMULPS Y5, Y10, Y10
+	VMULPS Y5, Y11, Y11
+	JMP    divided2
+
+divide1:
+	VDIVPS Y4, Y8, Y8
+	VDIVPS Y4, Y9, Y9
+	VDIVPS Y4, Y10, Y10
+	VDIVPS Y4, Y11, Y11
+
+divided2:
+	VMINPS  Y8, Y6, Y8
+	VMAXPS  Y8, Y7, Y8
+	VMINPS  Y9, Y6, Y9
+	VMAXPS  Y9, Y7, Y9
+	VMINPS  Y10, Y6, Y10
+	VMAXPS  Y10, Y7, Y10
+	VMINPS  Y11, Y6, Y11
+	VMAXPS  Y11, Y7, Y11
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	VPSRLD       $0x1f, Y10, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y10, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y10, Y10
+	VADDPS       Y2, Y10, Y10
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y10, Y10
+	VPSHUFB      constants<>+432(SB), Y10, Y10
+	VEXTRACTI128 $0x01, Y10, X0
+	VPUNPCKLDQ   X0, X10, X10
+	VPSRLD       $0x1f, Y11, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y11, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y11, Y11
+	VADDPS       Y2, Y11, Y11
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y11, Y11
+	VPSHUFB      constants<>+432(SB), Y11, Y11
+	VEXTRACTI128 $0x01, Y11, X0
+	VPUNPCKLDQ   X0, X11, X11
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X8, (AX)
+	VMOVSD X9, 8(AX)
+	VMOVSD X10, 16(AX)
+	VMOVSD X11, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan5
+
+back6:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	VMOVUPS Y10, 64(AX)
+	VMOVUPS Y11, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y8
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X8
+	VPSLLW    $0x07, X8, X8
+	VPADDW    constants<>+208(SB), X8, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X8, X8
+	VCVTPH2PS X8, Y8
+	VMULPS    constants<>+272(SB), Y8, Y8
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y8, Y8
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Y5, Y8, Y8
+	JMP    divided8
+
+divide7:
+	VDIVPS Y4, Y8, Y8
+
+divided8:
+	VMINPS       Y8, Y6, Y8
+	VMAXPS       Y8, Y7, Y8
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X8, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y8, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y8, Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X8
+	VPMOVSXBW    X8, X8
+	VPSLLW       $0x07, X8, X8
+	VPADDW       constants<>+208(SB), X8, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X8, X8
+	VCVTPH2PS    X8, Y8
+	VMULPS       constants<>+272(SB), Y8, Y8
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x07, X3, X3
+	VPADDW       constants<>+208(SB), X3, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X3, X3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constants<>+272(SB), Y3, Y3
+	VADDPS       Y3, Y8, Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide9
+	VMULPS Y5, Y8, Y8
+	JMP    divided10
+
+divide9:
+	VDIVPS Y4, Y8, Y8
+
+divided10:
+	VMINPS       Y8, Y6, Y8
+	VMAXPS       Y8, Y7, Y8
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X8, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X8, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan3:
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back4
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back6
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y8, (AX)
+	VMOVNTPS Y9, 32(AX)
+	VMOVNTPS Y10, 64(AX)
+	VMOVNTPS Y11, 96(AX)
+	JMP      block_store_next
+
+// func scaled_float8e4m3_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·scaled_float8e4m3_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VPBROADCASTQ constants<>+192(SB), Y5
+	VPBROADCASTQ constants<>+200(SB), Y6
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y7
+	VMOVUPS 32(AX), Y8
+	VMOVUPS 64(AX), Y9
+	VMOVUPS 96(AX), Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y7, Y7
+	VADDPS 32(AX), Y8, Y8
+	VADDPS 64(AX), Y9, Y9
+	VADDPS 96(AX), Y10, Y10
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X7
+	VPSLLW    $0x07, X7, X7
+	VPADDW    constants<>+208(SB), X7, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X7, X7
+	VCVTPH2PS X7, Y7
+	VMULPS    constants<>+272(SB), Y7, Y7
+	VPMOVSXBW 8(AX), X8
+	VPSLLW    $0x07, X8, X8
+	VPADDW    constants<>+208(SB), X8, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X8, X8
+	VCVTPH2PS X8, Y8
+	VMULPS    constants<>+272(SB), Y8, Y8
+	VPMOVSXBW 16(AX), X9
+	VPSLLW    $0x07, X9, X9
+	VPADDW    constants<>+208(SB), X9, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X9, X9
+	VCVTPH2PS X9, Y9
+	VMULPS    constants<>+272(SB), Y9, Y9
+	VPMOVSXBW 24(AX), X10
+	VPSLLW    $0x07, X10, X10
+	VPADDW    constants<>+208(SB), X10, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X10, X10
+	VCVTPH2PS X10, Y10
+	VMULPS    constants<>+272(SB), Y10, Y10
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y7, Y7
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y9, Y9
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y10, Y10
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMULPS  Y4, Y7, Y7
+	VMULPS  Y4, Y8, Y8
+	VMULPS  Y4, Y9, Y9
+	VMULPS  Y4, Y10, Y10
+	VMINPS  Y7, Y5, Y7
+	VMAXPS  Y7, Y6, Y7
+	VMINPS  Y8, Y5, Y8
+	VMAXPS  Y8, Y6, Y8
+	VMINPS  Y9, Y5, Y9
+	VMAXPS  Y9, Y6, Y9
+	VMINPS  Y10, Y5, Y10
+	VMAXPS  Y10, Y6, Y10
+	VCMPPS  $0x03, Y7, Y8, Y0
+	VCMPPS  $0x03, Y9, Y10, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	VPSRLD       $0x1f, Y10, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y10, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y10, Y10
+	VADDPS       Y2, Y10, Y10
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y10, Y10
+	VPSHUFB      constants<>+432(SB), Y10, Y10
+	VEXTRACTI128 $0x01, Y10, X0
+	VPUNPCKLDQ   X0, X10, X10
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X7, (AX)
+	VMOVSD X8, 8(AX)
+	VMOVSD X9, 16(AX)
+	VMOVSD X10, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y7, Y8, Y0
+	VCMPPS  $0x03, Y9, Y10, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X7
+	VPSLLW    $0x07, X7, X7
+	VPADDW    constants<>+208(SB), X7, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X7, X7
+	VCVTPH2PS X7, Y7
+	VMULPS    constants<>+272(SB), Y7, Y7
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x07, X3, X3
+	VPADDW    constants<>+208(SB), X3, X0
+	VANDPS    constants<>+240(SB), X0, X0
+	VXORPS    X0, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    constants<>+272(SB), Y3, Y3
+	VADDPS    Y3, Y7, Y7
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMULPS       Y4, Y7, Y7
+	VMINPS       Y7, Y5, Y7
+	VMAXPS       Y7, Y6, Y7
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X7, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X7
+	VPMOVSXBW    X7, X7
+	VPSLLW       $0x07, X7, X7
+	VPADDW       constants<>+208(SB), X7, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X7, X7
+	VCVTPH2PS    X7, Y7
+	VMULPS       constants<>+272(SB), Y7, Y7
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x07, X3, X3
+	VPADDW       constants<>+208(SB), X3, X0
+	VANDPS       constants<>+240(SB), X0, X0
+	VXORPS       X0, X3, X3
+	VCVTPH2PS    X3, Y3
+	VMULPS       constants<>+272(SB), Y3, Y3
+	VADDPS       Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMULPS       Y4, Y7, Y7
+	VMINPS       Y7, Y5, Y7
+	VMAXPS       Y7, Y6, Y7
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+336(SB), Y1, Y1
+	VPADDD       constants<>+368(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x14, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X7, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
+	JMP      block_store_next
+
+// func sum_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·sum_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+496(SB), Y4
+	VPBROADCASTQ constants<>+504(SB), Y5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y6, Y6
+	VADDPS 32(AX), Y7, Y7
+	VADDPS 64(AX), Y8, Y8
+	VADDPS 96(AX), Y9, Y9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X6
+	VPSLLW    $0x08, X6, X6
+	VCVTPH2PS X6, Y6
+	VPMOVSXBW 8(AX), X7
+	VPSLLW    $0x08, X7, X7
+	VCVTPH2PS X7, Y7
+	VPMOVSXBW 16(AX), X8
+	VPSLLW    $0x08, X8, X8
+	VCVTPH2PS X8, Y8
+	VPMOVSXBW 24(AX), X9
+	VPSLLW    $0x08, X9, X9
+	VCVTPH2PS X9, Y9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y6, Y6
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y7, Y7
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y9, Y9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMINPS  Y6, Y4, Y6
+	VMAXPS  Y6, Y5, Y6
+	VMINPS  Y7, Y4, Y7
+	VMAXPS  Y7, Y5, Y7
+	VMINPS  Y8, Y4, Y8
+	VMAXPS  Y8, Y5, Y8
+	VMINPS  Y9, Y4, Y9
+	VMAXPS  Y9, Y5, Y9
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X6, (AX)
+	VMOVSD X7, 8(AX)
+	VMOVSD X8, 16(AX)
+	VMOVSD X9, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y6, Y6
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X6
+	VPSLLW    $0x08, X6, X6
+	VCVTPH2PS X6, Y6
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y6, Y6
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X6, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y6, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X6
+	VPMOVSXBW    X6, X6
+	VPSLLW       $0x08, X6, X6
+	VCVTPH2PS    X6, Y6
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x08, X3, X3
+	VCVTPH2PS    X3, Y3
+	VADDPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X6, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X6, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func prod_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·prod_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+496(SB), Y4
+	VPBROADCASTQ constants<>+504(SB), Y5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS 64(AX), Y8
+	VMOVUPS 96(AX), Y9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VMULPS (AX), Y6, Y6
+	VMULPS 32(AX), Y7, Y7
+	VMULPS 64(AX), Y8, Y8
+	VMULPS 96(AX), Y9, Y9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X6
+	VPSLLW    $0x08, X6, X6
+	VCVTPH2PS X6, Y6
+	VPMOVSXBW 8(AX), X7
+	VPSLLW    $0x08, X7, X7
+	VCVTPH2PS X7, Y7
+	VPMOVSXBW 16(AX), X8
+	VPSLLW    $0x08, X8, X8
+	VCVTPH2PS X8, Y8
+	VPMOVSXBW 24(AX), X9
+	VPSLLW    $0x08, X9, X9
+	VCVTPH2PS X9, Y9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    Y3, Y6, Y6
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    Y3, Y7, Y7
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    Y3, Y8, Y8
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    Y3, Y9, Y9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMINPS  Y6, Y4, Y6
+	VMAXPS  Y6, Y5, Y6
+	VMINPS  Y7, Y4, Y7
+	VMAXPS  Y7, Y5, Y7
+	VMINPS  Y8, Y4, Y8
+	VMAXPS  Y8, Y5, Y8
+	VMINPS  Y9, Y4, Y9
+	VMAXPS  Y9, Y5, Y9
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X6, (AX)
+	VMOVSD X7, 8(AX)
+	VMOVSD X8, 16(AX)
+	VMOVSD X9, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y6, Y7, Y0
+	VCMPPS  $0x03, Y8, Y9, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, 64(AX)
+	VMOVUPS Y9, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y6
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VMULPS (AX)(SI*4), Y6, Y6
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X6
+	VPSLLW    $0x08, X6, X6
+	VCVTPH2PS X6, Y6
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VMULPS    Y3, Y6, Y6
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X6, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y6, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VMULPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X6
+	VPMOVSXBW    X6, X6
+	VPSLLW       $0x08, X6, X6
+	VCVTPH2PS    X6, Y6
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x08, X3, X3
+	VCVTPH2PS    X3, Y3
+	VMULPS       Y3, Y6, Y6
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMINPS       Y6, Y4, Y6
+	VMAXPS       Y6, Y5, Y6
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VPSRLD       $0x1f, Y6, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y6, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y6, Y6
+	VADDPS       Y2, Y6, Y6
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y6, Y6
+	VPSHUFB      constants<>+432(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X0
+	VPUNPCKLDQ   X0, X6, X6
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X6, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X6, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y6, Y6, Y0
+	VPBLENDVB    Y0, Y2, Y6, Y6
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y6, (AX)
+	VMOVNTPS Y7, 32(AX)
+	VMOVNTPS Y8, 64(AX)
+	VMOVNTPS Y9, 96(AX)
+	JMP      block_store_next
+
+// func min_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·min_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+584(SB), Y4
+	VPBROADCASTQ constants<>+480(SB), Y5
+	VPBROADCASTQ constants<>+592(SB), Y6
+	LEAQ         128(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPADDB  Y4, Y7, Y7
+	VMOVUPS 32(AX), Y8
+	VPSHUFB Y8, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y8, Y8
+	VPADDB  Y4, Y8, Y8
+	VMOVUPS 64(AX), Y9
+	VPSHUFB Y9, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y9, Y9
+	VPADDB  Y4, Y9, Y9
+	VMOVUPS 96(AX), Y10
+	VPSHUFB Y10, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y10, Y10
+	VPADDB  Y4, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y7, Y7
+	VMOVUPS 32(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y8, Y8
+	VMOVUPS 64(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y9, Y9
+	VMOVUPS 96(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	VPSUBB    Y4, Y8, Y8
+	VPSHUFB   Y8, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VANDPS    Y5, Y8, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y8, Y8
+	VPSUBB    Y4, Y9, Y9
+	VPSHUFB   Y9, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VANDPS    Y5, Y9, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y9, Y9
+	VPSUBB    Y4, Y10, Y10
+	VPSHUFB   Y10, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VANDPS    Y5, Y10, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y10, Y10
+	MOVQ      R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPADDB  Y4, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPADDB  Y4, Y3, Y3
+	VPMINSB Y3, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y7
+	VPSHUFB      Y7, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y7, Y7
+	VPADDB       Y4, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VPSHUFB      Y3, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y3, Y3
+	VPADDB       Y4, Y3, Y3
+	VPMINSB      Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPSUBB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
+	JMP      block_store_next
+
+// func max_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, MMX+
+TEXT ·max_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+584(SB), Y4
+	VPBROADCASTQ constants<>+480(SB), Y5
+	VPBROADCASTQ constants<>+592(SB), Y6
+	LEAQ         128(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPSUBB  Y4, Y7, Y7
+	VMOVUPS 32(AX), Y8
+	VPSHUFB Y8, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y8, Y8
+	VPSUBB  Y4, Y8, Y8
+	VMOVUPS 64(AX), Y9
+	VPSHUFB Y9, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y9, Y9
+	VPSUBB  Y4, Y9, Y9
+	VMOVUPS 96(AX), Y10
+	VPSHUFB Y10, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y10, Y10
+	VPSUBB  Y4, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y7, Y7
+	VMOVUPS 32(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y8, Y8
+	VMOVUPS 64(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y9, Y9
+	VMOVUPS 96(AX), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y10, Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	VPADDB    Y4, Y8, Y8
+	VPSHUFB   Y8, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VANDPS    Y5, Y8, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y8, Y8
+	VPADDB    Y4, Y9, Y9
+	VPSHUFB   Y9, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VANDPS    Y5, Y9, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y9, Y9
+	VPADDB    Y4, Y10, Y10
+	VPSHUFB   Y10, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VANDPS    Y5, Y10, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y10, Y10
+	MOVQ      R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y7
+	VPSHUFB Y7, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y7, Y7
+	VPSUBB  Y4, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     vector_src_end
+
+vector_src:
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*1), Y3
+	VPSHUFB Y3, Y5, Y0
+	VXORPS  Y5, Y0, Y0
+	VXORPS  Y0, Y3, Y3
+	VPSUBB  Y4, Y3, Y3
+	VPMAXSB Y3, Y7, Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     vector_src
+
+vector_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+	MOVQ    CX, SI
+	LEAQ    32(SI), CX
+	CMPQ    CX, DI
+	JLE     vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y7
+	VPSHUFB      Y7, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y7, Y7
+	VPSUBB       Y4, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JEQ          single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), Y3
+	VPSHUFB      Y3, Y5, Y0
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y0, Y3, Y3
+	VPSUBB       Y4, Y3, Y3
+	VPMAXSB      Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	VPADDB    Y4, Y7, Y7
+	VPSHUFB   Y7, Y5, Y0
+	VXORPS    Y5, Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VANDPS    Y5, Y7, Y1
+	VPCMPGTB  Y6, Y1, Y0
+	VPBLENDVB Y0, Y5, Y7, Y7
+	MOVQ      R12, BX
+
+single_store:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_store
+	MOVQ    CX, SI
+	LEAQ    1(SI), CX
+	CMPQ    CX, DI
+	JLE     single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
+	JMP      block_store_next
+
+// func avg_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·avg_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
+	VPBROADCASTQ constants<>+496(SB), Y6
+	VPBROADCASTQ constants<>+504(SB), Y7
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y8
+	VMOVUPS 32(AX), Y9
+	VMOVUPS 64(AX), Y10
+	VMOVUPS 96(AX), Y11
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y8, Y8
+	VADDPS 32(AX), Y9, Y9
+	VADDPS 64(AX), Y10, Y10
+	VADDPS 96(AX), Y11, Y11
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X8
+	VPSLLW    $0x08, X8, X8
+	VCVTPH2PS X8, Y8
+	VPMOVSXBW 8(AX), X9
+	VPSLLW    $0x08, X9, X9
+	VCVTPH2PS X9, Y9
+	VPMOVSXBW 16(AX), X10
+	VPSLLW    $0x08, X10, X10
+	VCVTPH2PS X10, Y10
+	VPMOVSXBW 24(AX), X11
+	VPSLLW    $0x08, X11, X11
+	VCVTPH2PS X11, Y11
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y9, Y9
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y10, Y10
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y11, Y11
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Y5, Y8, Y8
+	VMULPS Y5, Y9, Y9
+	VMULPS Y5, Y10, Y10
+	VMULPS Y5, Y11, Y11
+	JMP    divided2
+
+divide1:
+	VDIVPS Y4, Y8, Y8
+	VDIVPS Y4, Y9, Y9
+	VDIVPS Y4, Y10, Y10
+	VDIVPS Y4, Y11, Y11
+
+divided2:
+	VMINPS  Y8, Y6, Y8
+	VMAXPS  Y8, Y7, Y8
+	VMINPS  Y9, Y6, Y9
+	VMAXPS  Y9, Y7, Y9
+	VMINPS  Y10, Y6, Y10
+	VMAXPS  Y10, Y7, Y10
+	VMINPS  Y11, Y6, Y11
+	VMAXPS  Y11, Y7, Y11
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	VPSRLD       $0x1f, Y10, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y10, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y10, Y10
+	VADDPS       Y2, Y10, Y10
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y10, Y10
+	VPSHUFB      constants<>+432(SB), Y10, Y10
+	VEXTRACTI128 $0x01, Y10, X0
+	VPUNPCKLDQ   X0, X10, X10
+	VPSRLD       $0x1f, Y11, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y11, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y11, Y11
+	VADDPS       Y2, Y11, Y11
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y11, Y11
+	VPSHUFB      constants<>+432(SB), Y11, Y11
+	VEXTRACTI128 $0x01, Y11, X0
+	VPUNPCKLDQ   X0, X11, X11
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X8, (AX)
+	VMOVSD X9, 8(AX)
+	VMOVSD X10, 16(AX)
+	VMOVSD X11, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y8, Y9, Y0
+	VCMPPS  $0x03, Y10, Y11, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan5
+
+back6:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	VMOVUPS Y10, 64(AX)
+	VMOVUPS Y11, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y8
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y8, Y8
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X8
+	VPSLLW    $0x08, X8, X8
+	VCVTPH2PS X8, Y8
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y8, Y8
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    vector_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Y5, Y8, Y8
+	JMP    divided8
+
+divide7:
+	VDIVPS Y4, Y8, Y8
+
+divided8:
+	VMINPS       Y8, Y6, Y8
+	VMAXPS       Y8, Y7, Y8
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X8, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y8, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y8, Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X8
+	VPMOVSXBW    X8, X8
+	VPSLLW       $0x08, X8, X8
+	VCVTPH2PS    X8, Y8
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x08, X3, X3
+	VCVTPH2PS    X3, Y3
+	VADDPS       Y3, Y8, Y8
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    single_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide9
+	VMULPS Y5, Y8, Y8
+	JMP    divided10
+
+divide9:
+	VDIVPS Y4, Y8, Y8
+
+divided10:
+	VMINPS       Y8, Y6, Y8
+	VMAXPS       Y8, Y7, Y8
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X8, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X8, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan3:
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back4
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	VCMPPS       $0x03, Y11, Y11, Y0
+	VPBLENDVB    Y0, Y2, Y11, Y11
+	JMP          back6
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y8, (AX)
+	VMOVNTPS Y9, 32(AX)
+	VMOVNTPS Y10, 64(AX)
+	VMOVNTPS Y11, 96(AX)
+	JMP      block_store_next
+
+// func scaled_float8e5m2_avx2<>()
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
+TEXT ·scaled_float8e5m2_avx2<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Y4
+	VPBROADCASTQ constants<>+496(SB), Y5
+	VPBROADCASTQ constants<>+504(SB), Y6
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Y7
+	VMOVUPS 32(AX), Y8
+	VMOVUPS 64(AX), Y9
+	VMOVUPS 96(AX), Y10
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Y7, Y7
+	VADDPS 32(AX), Y8, Y8
+	VADDPS 64(AX), Y9, Y9
+	VADDPS 96(AX), Y10, Y10
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X7
+	VPSLLW    $0x08, X7, X7
+	VCVTPH2PS X7, Y7
+	VPMOVSXBW 8(AX), X8
+	VPSLLW    $0x08, X8, X8
+	VCVTPH2PS X8, Y8
+	VPMOVSXBW 16(AX), X9
+	VPSLLW    $0x08, X9, X9
+	VCVTPH2PS X9, Y9
+	VPMOVSXBW 24(AX), X10
+	VPSLLW    $0x08, X10, X10
+	VCVTPH2PS X10, Y10
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y7, Y7
+	VPMOVSXBW 8(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y8, Y8
+	VPMOVSXBW 16(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y9, Y9
+	VPMOVSXBW 24(AX), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y10, Y10
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB    Pass_Partial+0(R9), $0x00
+	JNE     block_leave
+	VMULPS  Y4, Y7, Y7
+	VMULPS  Y4, Y8, Y8
+	VMULPS  Y4, Y9, Y9
+	VMULPS  Y4, Y10, Y10
+	VMINPS  Y7, Y5, Y7
+	VMAXPS  Y7, Y6, Y7
+	VMINPS  Y8, Y5, Y8
+	VMAXPS  Y8, Y6, Y8
+	VMINPS  Y9, Y5, Y9
+	VMAXPS  Y9, Y6, Y9
+	VMINPS  Y10, Y5, Y10
+	VMAXPS  Y10, Y6, Y10
+	VCMPPS  $0x03, Y7, Y8, Y0
+	VCMPPS  $0x03, Y9, Y10, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan1
+
+back2:
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	VPSRLD       $0x1f, Y8, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y8, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y8, Y8
+	VADDPS       Y2, Y8, Y8
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y8, Y8
+	VPSHUFB      constants<>+432(SB), Y8, Y8
+	VEXTRACTI128 $0x01, Y8, X0
+	VPUNPCKLDQ   X0, X8, X8
+	VPSRLD       $0x1f, Y9, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y9, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y9, Y9
+	VADDPS       Y2, Y9, Y9
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y9, Y9
+	VPSHUFB      constants<>+432(SB), Y9, Y9
+	VEXTRACTI128 $0x01, Y9, X0
+	VPUNPCKLDQ   X0, X9, X9
+	VPSRLD       $0x1f, Y10, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y10, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y10, Y10
+	VADDPS       Y2, Y10, Y10
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y10, Y10
+	VPSHUFB      constants<>+432(SB), Y10, Y10
+	VEXTRACTI128 $0x01, Y10, X0
+	VPUNPCKLDQ   X0, X10, X10
+	MOVQ         R12, BX
+
+block_narrow:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VMOVSD X7, (AX)
+	VMOVSD X8, 8(AX)
+	VMOVSD X9, 16(AX)
+	VMOVSD X10, 24(AX)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    block_narrow
+	JMP    block_stored
+
+block_leave:
+	VCMPPS  $0x03, Y7, Y8, Y0
+	VCMPPS  $0x03, Y9, Y10, Y1
+	VORPS   Y1, Y0, Y0
+	VTESTPS Y0, Y0
+	JNE     nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, 64(AX)
+	VMOVUPS Y10, 96(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JGT  vector_end
+
+vector_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     vector_first
+	MOVQ    (BX), AX
+	VMOVUPS (AX)(SI*4), Y7
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     vector_wide_end
+
+vector_wide:
+	MOVQ   (BX), AX
+	VADDPS (AX)(SI*4), Y7, Y7
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    vector_wide
+
+vector_wide_end:
+	JMP vector_others
+
+vector_first:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X7
+	VPSLLW    $0x08, X7, X7
+	VCVTPH2PS X7, Y7
+	ADDQ      $0x18, BX
+
+vector_others:
+	CMPQ BX, R11
+	JEQ  vector_src_end
+
+vector_src:
+	MOVQ      (BX), AX
+	VPMOVSXBW (AX)(SI*1), X3
+	VPSLLW    $0x08, X3, X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y7, Y7
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       vector_src
+
+vector_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          vector_leave
+	VMULPS       Y4, Y7, Y7
+	VMINPS       Y7, Y5, Y7
+	VMAXPS       Y7, Y6, Y7
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	MOVQ         R12, BX
+
+vector_narrow:
+	MOVQ   (BX), AX
+	VMOVSD X7, (AX)(SI*1)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    vector_narrow
+	JMP    vector_stored
+
+vector_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	MOVQ         R12, BX
+
+vector_store:
+	MOVQ    (BX), AX
+	VMOVUPS Y7, (AX)(SI*4)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     vector_store
+
+vector_stored:
+	MOVQ CX, SI
+	LEAQ 8(SI), CX
+	CMPQ CX, DI
+	JLE  vector_loop
+
+vector_end:
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JGT  single_end
+
+single_loop:
+	MOVQ         R10, BX
+	CMPQ         BX, DX
+	JGE          single_first
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JEQ          single_wide_end
+
+single_wide:
+	MOVQ         (BX), AX
+	VPBROADCASTD (AX)(SI*4), Y3
+	VADDPS       Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, DX
+	JNE          single_wide
+
+single_wide_end:
+	JMP single_others
+
+single_first:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X7
+	VPMOVSXBW    X7, X7
+	VPSLLW       $0x08, X7, X7
+	VCVTPH2PS    X7, Y7
+	ADDQ         $0x18, BX
+
+single_others:
+	CMPQ BX, R11
+	JEQ  single_src_end
+
+single_src:
+	MOVQ         (BX), AX
+	VPBROADCASTB (AX)(SI*1), X3
+	VPMOVSXBW    X3, X3
+	VPSLLW       $0x08, X3, X3
+	VCVTPH2PS    X3, Y3
+	VADDPS       Y3, Y7, Y7
+	ADDQ         $0x18, BX
+	CMPQ         BX, R11
+	JNE          single_src
+
+single_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          single_leave
+	VMULPS       Y4, Y7, Y7
+	VMINPS       Y7, Y5, Y7
+	VMAXPS       Y7, Y6, Y7
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VPSRLD       $0x1f, Y7, Y0
+	VPSLLD       $0x07, Y0, Y0
+	VANDPS       constants<>+304(SB), Y7, Y1
+	VPMAXSD      constants<>+512(SB), Y1, Y1
+	VPADDD       constants<>+544(SB), Y1, Y2
+	VANDPS       constants<>+400(SB), Y7, Y7
+	VADDPS       Y2, Y7, Y7
+	VPSRLD       $0x15, Y1, Y1
+	VPADDD       Y0, Y1, Y1
+	VPADDD       Y1, Y7, Y7
+	VPSHUFB      constants<>+432(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X0
+	VPUNPCKLDQ   X0, X7, X7
+	MOVQ         R12, BX
+
+single_narrow:
+	MOVQ    (BX), AX
+	VPEXTRB $0x00, X7, (AX)(SI*1)
+	ADDQ    $0x18, BX
+	CMPQ    BX, R14
+	JNE     single_narrow
+	JMP     single_stored
+
+single_leave:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	MOVQ         R12, BX
+
+single_store:
+	MOVQ   (BX), AX
+	VMOVSS X7, (AX)(SI*4)
+	ADDQ   $0x18, BX
+	CMPQ   BX, R14
+	JNE    single_store
+
+single_stored:
+	MOVQ CX, SI
+	LEAQ 1(SI), CX
+	CMPQ CX, DI
+	JLE  single_loop
+
+single_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	JMP          back2
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Y2
+	VCMPPS       $0x03, Y7, Y7, Y0
+	VPBLENDVB    Y0, Y2, Y7, Y7
+	VCMPPS       $0x03, Y8, Y8, Y0
+	VPBLENDVB    Y0, Y2, Y8, Y8
+	VCMPPS       $0x03, Y9, Y9, Y0
+	VPBLENDVB    Y0, Y2, Y9, Y9
+	VCMPPS       $0x03, Y10, Y10, Y0
+	VPBLENDVB    Y0, Y2, Y10, Y10
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Y7, (AX)
+	VMOVNTPS Y8, 32(AX)
+	VMOVNTPS Y9, 64(AX)
+	VMOVNTPS Y10, 96(AX)
 	JMP      block_store_next
 
 // func sum_uint8_avx512<>()
@@ -12784,6 +20388,339 @@ block_store_stream:
 	VMOVNTPS Z10, 64(AX)
 	VMOVNTPS Z11, 128(AX)
 	VMOVNTPS Z12, 192(AX)
+	JMP      block_store_next
+
+// func and_uint8_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·and_uint8_avx512<>(SB), NOSPLIT, $0
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VANDPS (AX), Z4, Z4
+	VANDPS 64(AX), Z5, Z5
+	VANDPS 128(AX), Z6, Z6
+	VANDPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VANDPS     Z3, Z4, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z4, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func or_uint8_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·or_uint8_avx512<>(SB), NOSPLIT, $0
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*1), AX
+	VORPS (AX), Z4, Z4
+	VORPS 64(AX), Z5, Z5
+	VORPS 128(AX), Z6, Z6
+	VORPS 192(AX), Z7, Z7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VORPS      Z3, Z4, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z4, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func xor_uint8_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·xor_uint8_avx512<>(SB), NOSPLIT, $0
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*1), AX
+	VXORPS (AX), Z4, Z4
+	VXORPS 64(AX), Z5, Z5
+	VXORPS 128(AX), Z6, Z6
+	VXORPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VXORPS     Z3, Z4, Z4
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z4, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_uint8_avx512<>()
@@ -14123,6 +22060,339 @@ block_store_stream:
 	VMOVNTPS Z10, 64(AX)
 	VMOVNTPS Z11, 128(AX)
 	VMOVNTPS Z12, 192(AX)
+	JMP      block_store_next
+
+// func and_uint16_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·and_uint16_avx512<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*2), AX
+	VANDPS (AX), Z4, Z4
+	VANDPS 64(AX), Z5, Z5
+	VANDPS 128(AX), Z6, Z6
+	VANDPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000ffffffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z3
+	VANDPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU16 Z4, K1, (AX)(SI*2)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x20, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func or_uint16_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·or_uint16_avx512<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*2), AX
+	VORPS (AX), Z4, Z4
+	VORPS 64(AX), Z5, Z5
+	VORPS 128(AX), Z6, Z6
+	VORPS 192(AX), Z7, Z7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000ffffffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z3
+	VORPS       Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU16 Z4, K1, (AX)(SI*2)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x20, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func xor_uint16_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·xor_uint16_avx512<>(SB), NOSPLIT, $0
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*2), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*2), AX
+	VXORPS (AX), Z4, Z4
+	VXORPS 64(AX), Z5, Z5
+	VXORPS 128(AX), Z6, Z6
+	VXORPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 128(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000ffffffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Z3
+	VXORPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU16 Z4, K1, (AX)(SI*2)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x20, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_uint16_avx512<>()
@@ -15479,6 +23749,339 @@ block_store_stream:
 	VMOVNTPS Z12, 192(AX)
 	JMP      block_store_next
 
+// func and_uint32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·and_uint32_avx512<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VANDPS (AX), Z4, Z4
+	VANDPS 64(AX), Z5, Z5
+	VANDPS 128(AX), Z6, Z6
+	VANDPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VANDPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x10, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func or_uint32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·or_uint32_avx512<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*4), AX
+	VORPS (AX), Z4, Z4
+	VORPS 64(AX), Z5, Z5
+	VORPS 128(AX), Z6, Z6
+	VORPS 192(AX), Z7, Z7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VORPS       Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x10, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func xor_uint32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·xor_uint32_avx512<>(SB), NOSPLIT, $0
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VXORPS (AX), Z4, Z4
+	VXORPS 64(AX), Z5, Z5
+	VXORPS 128(AX), Z6, Z6
+	VXORPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VXORPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z4, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x10, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
 // func min_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_uint32_avx512<>(SB), NOSPLIT, $0
@@ -16723,6 +25326,339 @@ block_store_stream:
 	VMOVNTPS Z10, 64(AX)
 	VMOVNTPS Z11, 128(AX)
 	VMOVNTPS Z12, 192(AX)
+	JMP      block_store_next
+
+// func and_uint64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·and_uint64_avx512<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VANDPS (AX), Z4, Z4
+	VANDPS 64(AX), Z5, Z5
+	VANDPS 128(AX), Z6, Z6
+	VANDPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000000000ff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VANDPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x08, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func or_uint64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·or_uint64_avx512<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ  (BX), AX
+	LEAQ  (AX)(SI*8), AX
+	VORPS (AX), Z4, Z4
+	VORPS 64(AX), Z5, Z5
+	VORPS 128(AX), Z6, Z6
+	VORPS 192(AX), Z7, Z7
+	ADDQ  $0x18, BX
+	CMPQ  BX, R11
+	JNE   block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000000000ff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VORPS       Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x08, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
+	JMP      block_store_next
+
+// func xor_uint64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·xor_uint64_avx512<>(SB), NOSPLIT, $0
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JGT  block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Z4
+	VMOVUPS 64(AX), Z5
+	VMOVUPS 128(AX), Z6
+	VMOVUPS 192(AX), Z7
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VXORPS (AX), Z4, Z4
+	VXORPS 64(AX), Z5, Z5
+	VXORPS 128(AX), Z6, Z6
+	VXORPS 192(AX), Z7, Z7
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000000000ff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VXORPS      Z3, Z4, Z4
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	MOVQ R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU64 Z4, K1, (AX)(SI*8)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x08, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z4, (AX)
+	VMOVNTPS Z5, 64(AX)
+	VMOVNTPS Z6, 128(AX)
+	VMOVNTPS Z7, 192(AX)
 	JMP      block_store_next
 
 // func min_uint64_avx512<>()
@@ -18085,10 +27021,10 @@ block_store_stream:
 // func avg_float16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_float16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Z4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -18157,7 +27093,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Z5, Z6, Z6
 	VMULPS Z5, Z7, Z7
@@ -18286,7 +27222,7 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPS Z5, Z6, Z6
 	JMP    divided8
@@ -18379,14 +27315,291 @@ block_store_stream:
 	VMOVNTPS Z9, 192(AX)
 	JMP      block_store_next
 
+// func scaled_float16_avx512<>()
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·scaled_float16_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z5
+	VMOVUPS 64(AX), Z6
+	VMOVUPS 128(AX), Z7
+	VMOVUPS 192(AX), Z8
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z5, Z5
+	VADDPS 64(AX), Z6, Z6
+	VADDPS 128(AX), Z7, Z7
+	VADDPS 192(AX), Z8, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*2), AX
+	VCVTPH2PS (AX), Z5
+	VCVTPH2PS 32(AX), Z6
+	VCVTPH2PS 64(AX), Z7
+	VCVTPH2PS 96(AX), Z8
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*2), AX
+	VCVTPH2PS (AX), Z3
+	VADDPS    Z3, Z5, Z5
+	VCVTPH2PS 32(AX), Z3
+	VADDPS    Z3, Z6, Z6
+	VCVTPH2PS 64(AX), Z3
+	VADDPS    Z3, Z7, Z7
+	VCVTPH2PS 96(AX), Z3
+	VADDPS    Z3, Z8, Z8
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMULPS   Z4, Z5, Z5
+	VMULPS   Z4, Z6, Z6
+	VMULPS   Z4, Z7, Z7
+	VMULPS   Z4, Z8, Z8
+	VCMPPS   $0x03, Z5, Z6, K2
+	VCMPPS   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VCVTPS2PH $0x00, Z5, Y5
+	VCVTPS2PH $0x00, Z6, Y6
+	VCVTPS2PH $0x00, Z7, Y7
+	VCVTPS2PH $0x00, Z8, Y8
+	MOVQ      R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y7, 64(AX)
+	VMOVUPS Y8, 96(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z5, Z6, K2
+	VCMPPS   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z5, (AX)
+	VMOVUPS Z6, 64(AX)
+	VMOVUPS Z7, 128(AX)
+	VMOVUPS Z8, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z5, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Y5
+	VCVTPH2PS   Y5, Z5
+	ADDQ        $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Y3
+	VCVTPH2PS   Y3, Z3
+	VADDPS      Z3, Z5, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMULPS       Z4, Z5, Z5
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCVTPS2PH    $0x00, Z5, Y5
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ      (BX), AX
+	VMOVDQU16 Y5, K1, (AX)(SI*2)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_narrow
+	JMP       masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS Y5, (AX)
+	VMOVNTPS Y6, 32(AX)
+	VMOVNTPS Y7, 64(AX)
+	VMOVNTPS Y8, 96(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z5, (AX)
+	VMOVNTPS Z6, 64(AX)
+	VMOVNTPS Z7, 128(AX)
+	VMOVNTPS Z8, 192(AX)
+	JMP      block_store_next
+
 // func sum_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·sum_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VMOVUPS      constants<>+192(SB), Z4
-	KMOVD        constants<>+256(SB), K4
+	VMOVUPS      constants<>+600(SB), Z4
+	KMOVD        constants<>+664(SB), K4
 	VPBROADCASTQ constants<>+104(SB), Z5
 	VPBROADCASTQ constants<>+112(SB), Z6
-	VMOVUPS      constants<>+264(SB), Z7
+	VMOVUPS      constants<>+672(SB), Z7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -18684,11 +27897,11 @@ block_store_stream:
 // func prod_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·prod_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VMOVUPS      constants<>+192(SB), Z4
-	KMOVD        constants<>+256(SB), K4
+	VMOVUPS      constants<>+600(SB), Z4
+	KMOVD        constants<>+664(SB), K4
 	VPBROADCASTQ constants<>+104(SB), Z5
 	VPBROADCASTQ constants<>+112(SB), Z6
-	VMOVUPS      constants<>+264(SB), Z7
+	VMOVUPS      constants<>+672(SB), Z7
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -19372,16 +28585,16 @@ block_store_stream:
 // func avg_bfloat16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
 TEXT ·avg_bfloat16_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Z4
-	VMOVUPS      constants<>+192(SB), Z6
-	KMOVD        constants<>+256(SB), K4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_scale+0(R8), Z7
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
+	VMOVUPS      constants<>+600(SB), Z6
+	KMOVD        constants<>+664(SB), K4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_scale+0(R8), Z7
 	VPBROADCASTQ constants<>+104(SB), Z8
 	VPBROADCASTQ constants<>+112(SB), Z9
-	VMOVUPS      constants<>+264(SB), Z10
+	VMOVUPS      constants<>+672(SB), Z10
 	MOVQ         Pass_Wide+0(R9), CX
 	CMPQ         CX, Pass_Srcs+8(R9)
 	CMOVQGT      Pass_Srcs+8(R9), CX
@@ -19466,7 +28679,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Z5, Z11, Z11
 	VMULPS Z5, Z12, Z12
@@ -19613,7 +28826,7 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide7
 	VMULPS Z5, Z11, Z11
 	JMP    divided8
@@ -19708,6 +28921,316 @@ block_store_stream:
 	VMOVNTPS Z12, 64(AX)
 	VMOVNTPS Z13, 128(AX)
 	VMOVNTPS Z14, 192(AX)
+	JMP      block_store_next
+
+// func scaled_bfloat16_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·scaled_bfloat16_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VMOVUPS      constants<>+600(SB), Z5
+	KMOVD        constants<>+664(SB), K4
+	VPBROADCASTQ constants<>+104(SB), Z6
+	VPBROADCASTQ constants<>+112(SB), Z7
+	VMOVUPS      constants<>+672(SB), Z8
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z9
+	VMOVUPS 64(AX), Z10
+	VMOVUPS 128(AX), Z11
+	VMOVUPS 192(AX), Z12
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z9, Z9
+	VADDPS 64(AX), Z10, Z10
+	VADDPS 128(AX), Z11, Z11
+	VADDPS 192(AX), Z12, Z12
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y9
+	VPERMW.Z Z9, Z5, K4, Z9
+	VMOVUPS  32(AX), Y10
+	VPERMW.Z Z10, Z5, K4, Z10
+	VMOVUPS  64(AX), Y11
+	VPERMW.Z Z11, Z5, K4, Z11
+	VMOVUPS  96(AX), Y12
+	VPERMW.Z Z12, Z5, K4, Z12
+	ADDQ     $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ     (BX), AX
+	LEAQ     (AX)(SI*2), AX
+	VMOVUPS  (AX), Y3
+	VPERMW.Z Z3, Z5, K4, Z3
+	VADDPS   Z3, Z9, Z9
+	VMOVUPS  32(AX), Y3
+	VPERMW.Z Z3, Z5, K4, Z3
+	VADDPS   Z3, Z10, Z10
+	VMOVUPS  64(AX), Y3
+	VPERMW.Z Z3, Z5, K4, Z3
+	VADDPS   Z3, Z11, Z11
+	VMOVUPS  96(AX), Y3
+	VPERMW.Z Z3, Z5, K4, Z3
+	VADDPS   Z3, Z12, Z12
+	ADDQ     $0x18, BX
+	CMPQ     BX, R11
+	JNE      block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMULPS   Z4, Z9, Z9
+	VMULPS   Z4, Z10, Z10
+	VMULPS   Z4, Z11, Z11
+	VMULPS   Z4, Z12, Z12
+	VCMPPS   $0x03, Z9, Z10, K2
+	VCMPPS   $0x03, Z11, Z12, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD $0x10, Z9, Z0
+	VANDPS Z6, Z0, Z0
+	VPADDD Z7, Z9, Z9
+	VPADDD Z0, Z9, Z9
+	VPERMW Z9, Z8, Z9
+	VPSRLD $0x10, Z10, Z0
+	VANDPS Z6, Z0, Z0
+	VPADDD Z7, Z10, Z10
+	VPADDD Z0, Z10, Z10
+	VPERMW Z10, Z8, Z10
+	VPSRLD $0x10, Z11, Z0
+	VANDPS Z6, Z0, Z0
+	VPADDD Z7, Z11, Z11
+	VPADDD Z0, Z11, Z11
+	VPERMW Z11, Z8, Z11
+	VPSRLD $0x10, Z12, Z0
+	VANDPS Z6, Z0, Z0
+	VPADDD Z7, Z12, Z12
+	VPADDD Z0, Z12, Z12
+	VPERMW Z12, Z8, Z12
+	MOVQ   R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*2), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS Y9, (AX)
+	VMOVUPS Y10, 32(AX)
+	VMOVUPS Y11, 64(AX)
+	VMOVUPS Y12, 96(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z9, Z10, K2
+	VCMPPS   $0x03, Z11, Z12, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z9, (AX)
+	VMOVUPS Z10, 64(AX)
+	VMOVUPS Z11, 128(AX)
+	VMOVUPS Z12, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z9
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z9, Z9
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Y9
+	VPERMW.Z    Z9, Z5, K4, Z9
+	ADDQ        $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU16.Z (AX)(SI*2), K1, Y3
+	VPERMW.Z    Z3, Z5, K4, Z3
+	VADDPS      Z3, Z9, Z9
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMULPS       Z4, Z9, Z9
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VPSRLD       $0x10, Z9, Z0
+	VANDPS       Z6, Z0, Z0
+	VPADDD       Z7, Z9, Z9
+	VPADDD       Z0, Z9, Z9
+	VPERMW       Z9, Z8, Z9
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ      (BX), AX
+	VMOVDQU16 Y9, K1, (AX)(SI*2)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_narrow
+	JMP       masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z9, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+152(SB), Z2
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	VCMPPS       $0x03, Z12, Z12, K2
+	VMOVDQU32    Z2, K2, Z12
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS Y9, (AX)
+	VMOVNTPS Y10, 32(AX)
+	VMOVNTPS Y11, 64(AX)
+	VMOVNTPS Y12, 96(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	VCMPPS       $0x03, Z12, Z12, K2
+	VMOVDQU32    Z2, K2, Z12
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z9, (AX)
+	VMOVNTPS Z10, 64(AX)
+	VMOVNTPS Z11, 128(AX)
+	VMOVNTPS Z12, 192(AX)
 	JMP      block_store_next
 
 // func sum_float32_avx512<>()
@@ -20367,10 +29890,10 @@ block_store_stream:
 // func avg_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·avg_float32_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Z4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
 	LEAQ         64(SI), CX
 	CMPQ         CX, DI
 	JGT          block_end
@@ -20401,7 +29924,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPS Z5, Z6, Z6
 	VMULPS Z5, Z7, Z7
@@ -20474,7 +29997,7 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide5
 	VMULPS Z5, Z6, Z6
 	JMP    divided6
@@ -20528,6 +30051,154 @@ block_store_stream:
 	VMOVNTPS Z7, 64(AX)
 	VMOVNTPS Z8, 128(AX)
 	VMOVNTPS Z9, 192(AX)
+	JMP      block_store_next
+
+// func scaled_float32_avx512<>()
+// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
+TEXT ·scaled_float32_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z5
+	VMOVUPS 64(AX), Z6
+	VMOVUPS 128(AX), Z7
+	VMOVUPS 192(AX), Z8
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z5, Z5
+	VADDPS 64(AX), Z6, Z6
+	VADDPS 128(AX), Z7, Z7
+	VADDPS 192(AX), Z8, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	VMULPS Z4, Z5, Z5
+	VMULPS Z4, Z6, Z6
+	VMULPS Z4, Z7, Z7
+	VMULPS Z4, Z8, Z8
+
+block_leave:
+	VCMPPS   $0x03, Z5, Z6, K2
+	VCMPPS   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z5, (AX)
+	VMOVUPS Z6, 64(AX)
+	VMOVUPS Z7, 128(AX)
+	VMOVUPS Z8, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z5, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	VMULPS Z4, Z5, Z5
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z5, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x10, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z5, Z5, K2
+	VMOVDQU32    Z2, K2, Z5
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z5, (AX)
+	VMOVNTPS Z6, 64(AX)
+	VMOVNTPS Z7, 128(AX)
+	VMOVNTPS Z8, 192(AX)
 	JMP      block_store_next
 
 // func sum_float64_avx512<>()
@@ -21097,8 +30768,8 @@ block_store_stream:
 // func avg_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·avg_float64_avx512<>(SB), NOSPLIT, $0
-	VPBROADCASTQ Reducer_floatAvg+floatAvg_divisor+0(R8), Z4
-	VBROADCASTSS Reducer_floatAvg+floatAvg_reciprocal+0(R8), Z5
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
 	VCVTPS2PD    Y5, Z5
 	LEAQ         32(SI), CX
 	CMPQ         CX, DI
@@ -21130,7 +30801,7 @@ block_src:
 block_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    block_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide1
 	VMULPD Z5, Z6, Z6
 	VMULPD Z5, Z7, Z7
@@ -21203,7 +30874,7 @@ masked_src:
 masked_src_end:
 	CMPB   Pass_Partial+0(R9), $0x00
 	JNE    masked_leave
-	CMPL   Reducer_floatAvg+floatAvg_reciprocal+0(R8), $0x00
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
 	JEQ    divide5
 	VMULPD Z5, Z6, Z6
 	JMP    divided6
@@ -21259,127 +30930,4217 @@ block_store_stream:
 	VMOVNTPS Z9, 192(AX)
 	JMP      block_store_next
 
+// func scaled_float64_avx512<>()
+// Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
+TEXT ·scaled_float64_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	LEAQ         32(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*8), AX
+	VMOVUPS (AX), Z5
+	VMOVUPS 64(AX), Z6
+	VMOVUPS 128(AX), Z7
+	VMOVUPS 192(AX), Z8
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*8), AX
+	VADDPD (AX), Z5, Z5
+	VADDPD 64(AX), Z6, Z6
+	VADDPD 128(AX), Z7, Z7
+	VADDPD 192(AX), Z8, Z8
+	ADDQ   $0x18, BX
+	CMPQ   BX, R11
+	JNE    block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	VMULPD Z4, Z5, Z5
+	VMULPD Z4, Z6, Z6
+	VMULPD Z4, Z7, Z7
+	VMULPD Z4, Z8, Z8
+
+block_leave:
+	VCMPPD   $0x03, Z5, Z6, K2
+	VCMPPD   $0x03, Z7, Z8, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*8), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z5, (AX)
+	VMOVUPS Z6, 64(AX)
+	VMOVUPS Z7, 128(AX)
+	VMOVUPS Z8, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 32(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x00000000000000ff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JEQ         masked_src_end
+
+masked_src:
+	MOVQ        (BX), AX
+	VMOVDQU64.Z (AX)(SI*8), K1, Z3
+	VADDPD      Z3, Z5, Z5
+	ADDQ        $0x18, BX
+	CMPQ        BX, R11
+	JNE         masked_src
+
+masked_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	VMULPD Z4, Z5, Z5
+
+masked_leave:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU64 Z5, K1, (AX)(SI*8)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+	ADDQ      $0x08, SI
+	CMPQ      SI, DI
+	JLT       masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+184(SB), Z2
+	VCMPPD       $0x03, Z5, Z5, K2
+	VMOVDQU64    Z2, K2, Z5
+	VCMPPD       $0x03, Z6, Z6, K2
+	VMOVDQU64    Z2, K2, Z6
+	VCMPPD       $0x03, Z7, Z7, K2
+	VMOVDQU64    Z2, K2, Z7
+	VCMPPD       $0x03, Z8, Z8, K2
+	VMOVDQU64    Z2, K2, Z8
+	JMP          back2
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z5, (AX)
+	VMOVNTPS Z6, 64(AX)
+	VMOVNTPS Z7, 128(AX)
+	VMOVNTPS Z8, 192(AX)
+	JMP      block_store_next
+
+// func sum_float8e4m3_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·sum_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+192(SB), Z4
+	VPBROADCASTQ constants<>+200(SB), Z5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z6, Z6
+	VADDPS 64(AX), Z7, Z7
+	VADDPS 128(AX), Z8, Z8
+	VADDPS 192(AX), Z9, Z9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y6
+	VPSLLW    $0x07, Y6, Y6
+	VPADDW    constants<>+736(SB), Y6, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y6, Y6
+	VCVTPH2PS Y6, Z6
+	VMULPS    constants<>+864(SB), Z6, Z6
+	VPMOVSXBW 16(AX), Y7
+	VPSLLW    $0x07, Y7, Y7
+	VPADDW    constants<>+736(SB), Y7, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VMULPS    constants<>+864(SB), Z7, Z7
+	VPMOVSXBW 32(AX), Y8
+	VPSLLW    $0x07, Y8, Y8
+	VPADDW    constants<>+736(SB), Y8, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VMULPS    constants<>+864(SB), Z8, Z8
+	VPMOVSXBW 48(AX), Y9
+	VPSLLW    $0x07, Y9, Y9
+	VPADDW    constants<>+736(SB), Y9, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VMULPS    constants<>+864(SB), Z9, Z9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z6, Z6
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z7, Z7
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z9, Z9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMINPS   Z6, Z4, Z6
+	VMAXPS   Z6, Z5, Z6
+	VMINPS   Z7, Z4, Z7
+	VMAXPS   Z7, Z5, Z7
+	VMINPS   Z8, Z4, Z8
+	VMAXPS   Z8, Z5, Z8
+	VMINPS   Z9, Z4, Z9
+	VMAXPS   Z9, Z5, Z9
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z6, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z6, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z6, Z6
+	VADDPS  Z2, Z6, Z6
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z6, Z6
+	VPMOVDB Z6, X6
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X6, (AX)
+	VMOVUPS X7, 16(AX)
+	VMOVUPS X8, 32(AX)
+	VMOVUPS X9, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	VMOVUPS Z9, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z6, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X6
+	VPMOVSXBW  X6, Y6
+	VPSLLW     $0x07, Y6, Y6
+	VPADDW     constants<>+736(SB), Y6, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y6, Y6
+	VCVTPH2PS  Y6, Z6
+	VMULPS     constants<>+864(SB), Z6, Z6
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x07, Y3, Y3
+	VPADDW     constants<>+736(SB), Y3, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VMULPS     constants<>+864(SB), Z3, Z3
+	VADDPS     Z3, Z6, Z6
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMINPS       Z6, Z4, Z6
+	VMAXPS       Z6, Z5, Z6
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VPSRLD       $0x1f, Z6, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z6, Z1
+	VPMAXSD      constants<>+992(SB), Z1, Z1
+	VPADDD       constants<>+1056(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z6, Z6
+	VADDPS       Z2, Z6, Z6
+	VPSRLD       $0x14, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z6, Z6
+	VPMOVDB      Z6, X6
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X6, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z6, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X6, (AX)
+	VMOVNTPS X7, 16(AX)
+	VMOVNTPS X8, 32(AX)
+	VMOVNTPS X9, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z6, (AX)
+	VMOVNTPS Z7, 64(AX)
+	VMOVNTPS Z8, 128(AX)
+	VMOVNTPS Z9, 192(AX)
+	JMP      block_store_next
+
+// func prod_float8e4m3_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·prod_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+192(SB), Z4
+	VPBROADCASTQ constants<>+200(SB), Z5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VMULPS (AX), Z6, Z6
+	VMULPS 64(AX), Z7, Z7
+	VMULPS 128(AX), Z8, Z8
+	VMULPS 192(AX), Z9, Z9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y6
+	VPSLLW    $0x07, Y6, Y6
+	VPADDW    constants<>+736(SB), Y6, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y6, Y6
+	VCVTPH2PS Y6, Z6
+	VMULPS    constants<>+864(SB), Z6, Z6
+	VPMOVSXBW 16(AX), Y7
+	VPSLLW    $0x07, Y7, Y7
+	VPADDW    constants<>+736(SB), Y7, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VMULPS    constants<>+864(SB), Z7, Z7
+	VPMOVSXBW 32(AX), Y8
+	VPSLLW    $0x07, Y8, Y8
+	VPADDW    constants<>+736(SB), Y8, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VMULPS    constants<>+864(SB), Z8, Z8
+	VPMOVSXBW 48(AX), Y9
+	VPSLLW    $0x07, Y9, Y9
+	VPADDW    constants<>+736(SB), Y9, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VMULPS    constants<>+864(SB), Z9, Z9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VMULPS    Z3, Z6, Z6
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VMULPS    Z3, Z7, Z7
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VMULPS    Z3, Z8, Z8
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VMULPS    Z3, Z9, Z9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMINPS   Z6, Z4, Z6
+	VMAXPS   Z6, Z5, Z6
+	VMINPS   Z7, Z4, Z7
+	VMAXPS   Z7, Z5, Z7
+	VMINPS   Z8, Z4, Z8
+	VMAXPS   Z8, Z5, Z8
+	VMINPS   Z9, Z4, Z9
+	VMAXPS   Z9, Z5, Z9
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z6, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z6, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z6, Z6
+	VADDPS  Z2, Z6, Z6
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z6, Z6
+	VPMOVDB Z6, X6
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X6, (AX)
+	VMOVUPS X7, 16(AX)
+	VMOVUPS X8, 32(AX)
+	VMOVUPS X9, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	VMOVUPS Z9, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VMULPS      Z3, Z6, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X6
+	VPMOVSXBW  X6, Y6
+	VPSLLW     $0x07, Y6, Y6
+	VPADDW     constants<>+736(SB), Y6, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y6, Y6
+	VCVTPH2PS  Y6, Z6
+	VMULPS     constants<>+864(SB), Z6, Z6
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x07, Y3, Y3
+	VPADDW     constants<>+736(SB), Y3, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VMULPS     constants<>+864(SB), Z3, Z3
+	VMULPS     Z3, Z6, Z6
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMINPS       Z6, Z4, Z6
+	VMAXPS       Z6, Z5, Z6
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VPSRLD       $0x1f, Z6, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z6, Z1
+	VPMAXSD      constants<>+992(SB), Z1, Z1
+	VPADDD       constants<>+1056(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z6, Z6
+	VADDPS       Z2, Z6, Z6
+	VPSRLD       $0x14, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z6, Z6
+	VPMOVDB      Z6, X6
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X6, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z6, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X6, (AX)
+	VMOVNTPS X7, 16(AX)
+	VMOVNTPS X8, 32(AX)
+	VMOVNTPS X9, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z6, (AX)
+	VMOVNTPS Z7, 64(AX)
+	VMOVNTPS Z8, 128(AX)
+	VMOVNTPS Z9, 192(AX)
+	JMP      block_store_next
+
+// func min_float8e4m3_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·min_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+472(SB), Z4
+	VPBROADCASTQ constants<>+480(SB), Z5
+	VPBROADCASTQ constants<>+488(SB), Z6
+	LEAQ         256(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z7
+	VPSHUFB Z7, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z7, Z7
+	VPADDB  Z4, Z7, Z7
+	VMOVUPS 64(AX), Z8
+	VPSHUFB Z8, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z8, Z8
+	VPADDB  Z4, Z8, Z8
+	VMOVUPS 128(AX), Z9
+	VPSHUFB Z9, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z9, Z9
+	VPADDB  Z4, Z9, Z9
+	VMOVUPS 192(AX), Z10
+	VPSHUFB Z10, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z10, Z10
+	VPADDB  Z4, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z7, Z7
+	VMOVUPS 64(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z8, Z8
+	VMOVUPS 128(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z9, Z9
+	VMOVUPS 192(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPSUBB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	VPSUBB   Z4, Z8, Z8
+	VPSHUFB  Z8, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z8, Z8
+	VANDPS   Z5, Z8, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z8
+	VPSUBB   Z4, Z9, Z9
+	VPSHUFB  Z9, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z9, Z9
+	VANDPS   Z5, Z9, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z9
+	VPSUBB   Z4, Z10, Z10
+	VPSHUFB  Z10, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z10, Z10
+	VANDPS   Z5, Z10, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z10
+	MOVQ     R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z7
+	VPSHUFB    Z7, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z7, Z7
+	VPADDB     Z4, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VPSHUFB    Z3, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z3, Z3
+	VPADDB     Z4, Z3, Z3
+	VPMINSB    Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	VPSUBB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	MOVQ     R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
+// func max_float8e4m3_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·max_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+472(SB), Z4
+	VPBROADCASTQ constants<>+480(SB), Z5
+	VPBROADCASTQ constants<>+488(SB), Z6
+	LEAQ         256(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z7
+	VPSHUFB Z7, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z7, Z7
+	VPSUBB  Z4, Z7, Z7
+	VMOVUPS 64(AX), Z8
+	VPSHUFB Z8, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z8, Z8
+	VPSUBB  Z4, Z8, Z8
+	VMOVUPS 128(AX), Z9
+	VPSHUFB Z9, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z9, Z9
+	VPSUBB  Z4, Z9, Z9
+	VMOVUPS 192(AX), Z10
+	VPSHUFB Z10, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z10, Z10
+	VPSUBB  Z4, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z7, Z7
+	VMOVUPS 64(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z8, Z8
+	VMOVUPS 128(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z9, Z9
+	VMOVUPS 192(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPADDB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	VPADDB   Z4, Z8, Z8
+	VPSHUFB  Z8, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z8, Z8
+	VANDPS   Z5, Z8, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z8
+	VPADDB   Z4, Z9, Z9
+	VPSHUFB  Z9, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z9, Z9
+	VANDPS   Z5, Z9, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z9
+	VPADDB   Z4, Z10, Z10
+	VPSHUFB  Z10, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z10, Z10
+	VANDPS   Z5, Z10, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z10
+	MOVQ     R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z7
+	VPSHUFB    Z7, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z7, Z7
+	VPSUBB     Z4, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VPSHUFB    Z3, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z3, Z3
+	VPSUBB     Z4, Z3, Z3
+	VPMAXSB    Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	VPADDB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	MOVQ     R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
+// func avg_float8e4m3_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·avg_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
+	VPBROADCASTQ constants<>+192(SB), Z6
+	VPBROADCASTQ constants<>+200(SB), Z7
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z8
+	VMOVUPS 64(AX), Z9
+	VMOVUPS 128(AX), Z10
+	VMOVUPS 192(AX), Z11
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z8, Z8
+	VADDPS 64(AX), Z9, Z9
+	VADDPS 128(AX), Z10, Z10
+	VADDPS 192(AX), Z11, Z11
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y8
+	VPSLLW    $0x07, Y8, Y8
+	VPADDW    constants<>+736(SB), Y8, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VMULPS    constants<>+864(SB), Z8, Z8
+	VPMOVSXBW 16(AX), Y9
+	VPSLLW    $0x07, Y9, Y9
+	VPADDW    constants<>+736(SB), Y9, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VMULPS    constants<>+864(SB), Z9, Z9
+	VPMOVSXBW 32(AX), Y10
+	VPSLLW    $0x07, Y10, Y10
+	VPADDW    constants<>+736(SB), Y10, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VCVTPH2PS Y10, Z10
+	VMULPS    constants<>+864(SB), Z10, Z10
+	VPMOVSXBW 48(AX), Y11
+	VPSLLW    $0x07, Y11, Y11
+	VPADDW    constants<>+736(SB), Y11, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y11, Y11
+	VCVTPH2PS Y11, Z11
+	VMULPS    constants<>+864(SB), Z11, Z11
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z9, Z9
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z10, Z10
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z11, Z11
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Z5, Z8, Z8
+	VMULPS Z5, Z9, Z9
+	VMULPS Z5, Z10, Z10
+	VMULPS Z5, Z11, Z11
+	JMP    divided2
+
+divide1:
+	VDIVPS Z4, Z8, Z8
+	VDIVPS Z4, Z9, Z9
+	VDIVPS Z4, Z10, Z10
+	VDIVPS Z4, Z11, Z11
+
+divided2:
+	VMINPS   Z8, Z6, Z8
+	VMAXPS   Z8, Z7, Z8
+	VMINPS   Z9, Z6, Z9
+	VMAXPS   Z9, Z7, Z9
+	VMINPS   Z10, Z6, Z10
+	VMAXPS   Z10, Z7, Z10
+	VMINPS   Z11, Z6, Z11
+	VMAXPS   Z11, Z7, Z11
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	VPSRLD  $0x1f, Z10, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z10, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z10, Z10
+	VADDPS  Z2, Z10, Z10
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z10, Z10
+	VPMOVDB Z10, X10
+	VPSRLD  $0x1f, Z11, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z11, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z11, Z11
+	VADDPS  Z2, Z11, Z11
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z11, Z11
+	VPMOVDB Z11, X11
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X8, (AX)
+	VMOVUPS X9, 16(AX)
+	VMOVUPS X10, 32(AX)
+	VMOVUPS X11, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan5
+
+back6:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z8
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z8, Z8
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X8
+	VPMOVSXBW  X8, Y8
+	VPSLLW     $0x07, Y8, Y8
+	VPADDW     constants<>+736(SB), Y8, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y8, Y8
+	VCVTPH2PS  Y8, Z8
+	VMULPS     constants<>+864(SB), Z8, Z8
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x07, Y3, Y3
+	VPADDW     constants<>+736(SB), Y3, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VMULPS     constants<>+864(SB), Z3, Z3
+	VADDPS     Z3, Z8, Z8
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Z5, Z8, Z8
+	JMP    divided8
+
+divide7:
+	VDIVPS Z4, Z8, Z8
+
+divided8:
+	VMINPS       Z8, Z6, Z8
+	VMAXPS       Z8, Z7, Z8
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VPSRLD       $0x1f, Z8, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z8, Z1
+	VPMAXSD      constants<>+992(SB), Z1, Z1
+	VPADDD       constants<>+1056(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z8, Z8
+	VADDPS       Z2, Z8, Z8
+	VPSRLD       $0x14, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z8, Z8
+	VPMOVDB      Z8, X8
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X8, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z8, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan3:
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back4
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X8, (AX)
+	VMOVNTPS X9, 16(AX)
+	VMOVNTPS X10, 32(AX)
+	VMOVNTPS X11, 48(AX)
+	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back6
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z8, (AX)
+	VMOVNTPS Z9, 64(AX)
+	VMOVNTPS Z10, 128(AX)
+	VMOVNTPS Z11, 192(AX)
+	JMP      block_store_next
+
+// func scaled_float8e4m3_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·scaled_float8e4m3_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VPBROADCASTQ constants<>+192(SB), Z5
+	VPBROADCASTQ constants<>+200(SB), Z6
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z7
+	VMOVUPS 64(AX), Z8
+	VMOVUPS 128(AX), Z9
+	VMOVUPS 192(AX), Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z7, Z7
+	VADDPS 64(AX), Z8, Z8
+	VADDPS 128(AX), Z9, Z9
+	VADDPS 192(AX), Z10, Z10
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y7
+	VPSLLW    $0x07, Y7, Y7
+	VPADDW    constants<>+736(SB), Y7, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VMULPS    constants<>+864(SB), Z7, Z7
+	VPMOVSXBW 16(AX), Y8
+	VPSLLW    $0x07, Y8, Y8
+	VPADDW    constants<>+736(SB), Y8, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VMULPS    constants<>+864(SB), Z8, Z8
+	VPMOVSXBW 32(AX), Y9
+	VPSLLW    $0x07, Y9, Y9
+	VPADDW    constants<>+736(SB), Y9, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VMULPS    constants<>+864(SB), Z9, Z9
+	VPMOVSXBW 48(AX), Y10
+	VPSLLW    $0x07, Y10, Y10
+	VPADDW    constants<>+736(SB), Y10, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y10, Y10
+	VCVTPH2PS Y10, Z10
+	VMULPS    constants<>+864(SB), Z10, Z10
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z7, Z7
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z9, Z9
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x07, Y3, Y3
+	VPADDW    constants<>+736(SB), Y3, Y0
+	VANDPS    constants<>+800(SB), Y0, Y0
+	VXORPS    Y0, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    constants<>+864(SB), Z3, Z3
+	VADDPS    Z3, Z10, Z10
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMULPS   Z4, Z7, Z7
+	VMULPS   Z4, Z8, Z8
+	VMULPS   Z4, Z9, Z9
+	VMULPS   Z4, Z10, Z10
+	VMINPS   Z7, Z5, Z7
+	VMAXPS   Z7, Z6, Z7
+	VMINPS   Z8, Z5, Z8
+	VMAXPS   Z8, Z6, Z8
+	VMINPS   Z9, Z5, Z9
+	VMAXPS   Z9, Z6, Z9
+	VMINPS   Z10, Z5, Z10
+	VMAXPS   Z10, Z6, Z10
+	VCMPPS   $0x03, Z7, Z8, K2
+	VCMPPS   $0x03, Z9, Z10, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	VPSRLD  $0x1f, Z10, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z10, Z1
+	VPMAXSD constants<>+992(SB), Z1, Z1
+	VPADDD  constants<>+1056(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z10, Z10
+	VADDPS  Z2, Z10, Z10
+	VPSRLD  $0x14, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z10, Z10
+	VPMOVDB Z10, X10
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X7, (AX)
+	VMOVUPS X8, 16(AX)
+	VMOVUPS X9, 32(AX)
+	VMOVUPS X10, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z7, Z8, K2
+	VCMPPS   $0x03, Z9, Z10, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z7
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z7, Z7
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X7
+	VPMOVSXBW  X7, Y7
+	VPSLLW     $0x07, Y7, Y7
+	VPADDW     constants<>+736(SB), Y7, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y7, Y7
+	VCVTPH2PS  Y7, Z7
+	VMULPS     constants<>+864(SB), Z7, Z7
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x07, Y3, Y3
+	VPADDW     constants<>+736(SB), Y3, Y0
+	VANDPS     constants<>+800(SB), Y0, Y0
+	VXORPS     Y0, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VMULPS     constants<>+864(SB), Z3, Z3
+	VADDPS     Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMULPS       Z4, Z7, Z7
+	VMINPS       Z7, Z5, Z7
+	VMAXPS       Z7, Z6, Z7
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VPSRLD       $0x1f, Z7, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z7, Z1
+	VPMAXSD      constants<>+992(SB), Z1, Z1
+	VPADDD       constants<>+1056(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z7, Z7
+	VADDPS       Z2, Z7, Z7
+	VPSRLD       $0x14, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z7, Z7
+	VPMOVDB      Z7, X7
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z7, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+464(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X7, (AX)
+	VMOVNTPS X8, 16(AX)
+	VMOVNTPS X9, 32(AX)
+	VMOVNTPS X10, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
+// func sum_float8e5m2_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·sum_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+496(SB), Z4
+	VPBROADCASTQ constants<>+504(SB), Z5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z6, Z6
+	VADDPS 64(AX), Z7, Z7
+	VADDPS 128(AX), Z8, Z8
+	VADDPS 192(AX), Z9, Z9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y6
+	VPSLLW    $0x08, Y6, Y6
+	VCVTPH2PS Y6, Z6
+	VPMOVSXBW 16(AX), Y7
+	VPSLLW    $0x08, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VPMOVSXBW 32(AX), Y8
+	VPSLLW    $0x08, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VPMOVSXBW 48(AX), Y9
+	VPSLLW    $0x08, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z6, Z6
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z7, Z7
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z9, Z9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMINPS   Z6, Z4, Z6
+	VMAXPS   Z6, Z5, Z6
+	VMINPS   Z7, Z4, Z7
+	VMAXPS   Z7, Z5, Z7
+	VMINPS   Z8, Z4, Z8
+	VMAXPS   Z8, Z5, Z8
+	VMINPS   Z9, Z4, Z9
+	VMAXPS   Z9, Z5, Z9
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z6, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z6, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z6, Z6
+	VADDPS  Z2, Z6, Z6
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z6, Z6
+	VPMOVDB Z6, X6
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X6, (AX)
+	VMOVUPS X7, 16(AX)
+	VMOVUPS X8, 32(AX)
+	VMOVUPS X9, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	VMOVUPS Z9, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z6, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X6
+	VPMOVSXBW  X6, Y6
+	VPSLLW     $0x08, Y6, Y6
+	VCVTPH2PS  Y6, Z6
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x08, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VADDPS     Z3, Z6, Z6
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMINPS       Z6, Z4, Z6
+	VMAXPS       Z6, Z5, Z6
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VPSRLD       $0x1f, Z6, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z6, Z1
+	VPMAXSD      constants<>+1184(SB), Z1, Z1
+	VPADDD       constants<>+1248(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z6, Z6
+	VADDPS       Z2, Z6, Z6
+	VPSRLD       $0x15, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z6, Z6
+	VPMOVDB      Z6, X6
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X6, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z6, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X6, (AX)
+	VMOVNTPS X7, 16(AX)
+	VMOVNTPS X8, 32(AX)
+	VMOVNTPS X9, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z6, (AX)
+	VMOVNTPS Z7, 64(AX)
+	VMOVNTPS Z8, 128(AX)
+	VMOVNTPS Z9, 192(AX)
+	JMP      block_store_next
+
+// func prod_float8e5m2_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·prod_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+496(SB), Z4
+	VPBROADCASTQ constants<>+504(SB), Z5
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z6
+	VMOVUPS 64(AX), Z7
+	VMOVUPS 128(AX), Z8
+	VMOVUPS 192(AX), Z9
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VMULPS (AX), Z6, Z6
+	VMULPS 64(AX), Z7, Z7
+	VMULPS 128(AX), Z8, Z8
+	VMULPS 192(AX), Z9, Z9
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y6
+	VPSLLW    $0x08, Y6, Y6
+	VCVTPH2PS Y6, Z6
+	VPMOVSXBW 16(AX), Y7
+	VPSLLW    $0x08, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VPMOVSXBW 32(AX), Y8
+	VPSLLW    $0x08, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VPMOVSXBW 48(AX), Y9
+	VPSLLW    $0x08, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    Z3, Z6, Z6
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    Z3, Z7, Z7
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    Z3, Z8, Z8
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VMULPS    Z3, Z9, Z9
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMINPS   Z6, Z4, Z6
+	VMAXPS   Z6, Z5, Z6
+	VMINPS   Z7, Z4, Z7
+	VMAXPS   Z7, Z5, Z7
+	VMINPS   Z8, Z4, Z8
+	VMAXPS   Z8, Z5, Z8
+	VMINPS   Z9, Z4, Z9
+	VMAXPS   Z9, Z5, Z9
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z6, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z6, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z6, Z6
+	VADDPS  Z2, Z6, Z6
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z6, Z6
+	VPMOVDB Z6, X6
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X6, (AX)
+	VMOVUPS X7, 16(AX)
+	VMOVUPS X8, 32(AX)
+	VMOVUPS X9, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z6, Z7, K2
+	VCMPPS   $0x03, Z8, Z9, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	VMOVUPS Z9, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VMULPS      Z3, Z6, Z6
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X6
+	VPMOVSXBW  X6, Y6
+	VPSLLW     $0x08, Y6, Y6
+	VCVTPH2PS  Y6, Z6
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x08, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VMULPS     Z3, Z6, Z6
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMINPS       Z6, Z4, Z6
+	VMAXPS       Z6, Z5, Z6
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VPSRLD       $0x1f, Z6, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z6, Z1
+	VPMAXSD      constants<>+1184(SB), Z1, Z1
+	VPADDD       constants<>+1248(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z6, Z6
+	VADDPS       Z2, Z6, Z6
+	VPSRLD       $0x15, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z6, Z6
+	VPMOVDB      Z6, X6
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X6, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z6, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X6, (AX)
+	VMOVNTPS X7, 16(AX)
+	VMOVNTPS X8, 32(AX)
+	VMOVNTPS X9, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z6, Z6, K2
+	VMOVDQU32    Z2, K2, Z6
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z6, (AX)
+	VMOVNTPS Z7, 64(AX)
+	VMOVNTPS Z8, 128(AX)
+	VMOVNTPS Z9, 192(AX)
+	JMP      block_store_next
+
+// func min_float8e5m2_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·min_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+584(SB), Z4
+	VPBROADCASTQ constants<>+480(SB), Z5
+	VPBROADCASTQ constants<>+592(SB), Z6
+	LEAQ         256(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z7
+	VPSHUFB Z7, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z7, Z7
+	VPADDB  Z4, Z7, Z7
+	VMOVUPS 64(AX), Z8
+	VPSHUFB Z8, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z8, Z8
+	VPADDB  Z4, Z8, Z8
+	VMOVUPS 128(AX), Z9
+	VPSHUFB Z9, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z9, Z9
+	VPADDB  Z4, Z9, Z9
+	VMOVUPS 192(AX), Z10
+	VPSHUFB Z10, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z10, Z10
+	VPADDB  Z4, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z7, Z7
+	VMOVUPS 64(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z8, Z8
+	VMOVUPS 128(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z9, Z9
+	VMOVUPS 192(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPADDB  Z4, Z3, Z3
+	VPMINSB Z3, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPSUBB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	VPSUBB   Z4, Z8, Z8
+	VPSHUFB  Z8, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z8, Z8
+	VANDPS   Z5, Z8, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z8
+	VPSUBB   Z4, Z9, Z9
+	VPSHUFB  Z9, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z9, Z9
+	VANDPS   Z5, Z9, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z9
+	VPSUBB   Z4, Z10, Z10
+	VPSHUFB  Z10, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z10, Z10
+	VANDPS   Z5, Z10, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z10
+	MOVQ     R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z7
+	VPSHUFB    Z7, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z7, Z7
+	VPADDB     Z4, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VPSHUFB    Z3, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z3, Z3
+	VPADDB     Z4, Z3, Z3
+	VPMINSB    Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	VPSUBB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	MOVQ     R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
+// func max_float8e5m2_avx512<>()
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·max_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ constants<>+584(SB), Z4
+	VPBROADCASTQ constants<>+480(SB), Z5
+	VPBROADCASTQ constants<>+592(SB), Z6
+	LEAQ         256(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z7
+	VPSHUFB Z7, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z7, Z7
+	VPSUBB  Z4, Z7, Z7
+	VMOVUPS 64(AX), Z8
+	VPSHUFB Z8, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z8, Z8
+	VPSUBB  Z4, Z8, Z8
+	VMOVUPS 128(AX), Z9
+	VPSHUFB Z9, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z9, Z9
+	VPSUBB  Z4, Z9, Z9
+	VMOVUPS 192(AX), Z10
+	VPSHUFB Z10, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z10, Z10
+	VPSUBB  Z4, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JEQ     block_src_end
+
+block_src:
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*1), AX
+	VMOVUPS (AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z7, Z7
+	VMOVUPS 64(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z8, Z8
+	VMOVUPS 128(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z9, Z9
+	VMOVUPS 192(AX), Z3
+	VPSHUFB Z3, Z5, Z0
+	VXORPS  Z5, Z0, Z0
+	VXORPS  Z0, Z3, Z3
+	VPSUBB  Z4, Z3, Z3
+	VPMAXSB Z3, Z10, Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, R11
+	JNE     block_src
+
+block_src_end:
+	VPADDB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	VPADDB   Z4, Z8, Z8
+	VPSHUFB  Z8, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z8, Z8
+	VANDPS   Z5, Z8, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z8
+	VPADDB   Z4, Z9, Z9
+	VPSHUFB  Z9, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z9, Z9
+	VANDPS   Z5, Z9, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z9
+	VPADDB   Z4, Z10, Z10
+	VPSHUFB  Z10, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z10, Z10
+	VANDPS   Z5, Z10, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z10
+	MOVQ     R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+	MOVQ CX, SI
+	LEAQ 256(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ       DI, CX
+	SUBQ       SI, CX
+	MOVQ       $0xffffffffffffffff, AX
+	BZHIQ      CX, AX, AX
+	KMOVQ      AX, K1
+	MOVQ       R10, BX
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z7
+	VPSHUFB    Z7, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z7, Z7
+	VPSUBB     Z4, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JEQ        masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, Z3
+	VPSHUFB    Z3, Z5, Z0
+	VXORPS     Z5, Z0, Z0
+	VXORPS     Z0, Z3, Z3
+	VPSUBB     Z4, Z3, Z3
+	VPMAXSB    Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	VPADDB   Z4, Z7, Z7
+	VPSHUFB  Z7, Z5, Z0
+	VXORPS   Z5, Z0, Z0
+	VXORPS   Z0, Z7, Z7
+	VANDPS   Z5, Z7, Z1
+	VPCMPGTB Z6, Z1, K2
+	VMOVDQU8 Z5, K2, Z7
+	MOVQ     R12, BX
+
+masked_store:
+	MOVQ     (BX), AX
+	VMOVDQU8 Z7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_store
+	ADDQ     $0x40, SI
+	CMPQ     SI, DI
+	JLT      masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
+// func avg_float8e5m2_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·avg_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
+	VPBROADCASTQ constants<>+496(SB), Z6
+	VPBROADCASTQ constants<>+504(SB), Z7
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z8
+	VMOVUPS 64(AX), Z9
+	VMOVUPS 128(AX), Z10
+	VMOVUPS 192(AX), Z11
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z8, Z8
+	VADDPS 64(AX), Z9, Z9
+	VADDPS 128(AX), Z10, Z10
+	VADDPS 192(AX), Z11, Z11
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y8
+	VPSLLW    $0x08, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VPMOVSXBW 16(AX), Y9
+	VPSLLW    $0x08, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VPMOVSXBW 32(AX), Y10
+	VPSLLW    $0x08, Y10, Y10
+	VCVTPH2PS Y10, Z10
+	VPMOVSXBW 48(AX), Y11
+	VPSLLW    $0x08, Y11, Y11
+	VCVTPH2PS Y11, Z11
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z9, Z9
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z10, Z10
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z11, Z11
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    block_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide1
+	VMULPS Z5, Z8, Z8
+	VMULPS Z5, Z9, Z9
+	VMULPS Z5, Z10, Z10
+	VMULPS Z5, Z11, Z11
+	JMP    divided2
+
+divide1:
+	VDIVPS Z4, Z8, Z8
+	VDIVPS Z4, Z9, Z9
+	VDIVPS Z4, Z10, Z10
+	VDIVPS Z4, Z11, Z11
+
+divided2:
+	VMINPS   Z8, Z6, Z8
+	VMAXPS   Z8, Z7, Z8
+	VMINPS   Z9, Z6, Z9
+	VMAXPS   Z9, Z7, Z9
+	VMINPS   Z10, Z6, Z10
+	VMAXPS   Z10, Z7, Z10
+	VMINPS   Z11, Z6, Z11
+	VMAXPS   Z11, Z7, Z11
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	VPSRLD  $0x1f, Z10, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z10, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z10, Z10
+	VADDPS  Z2, Z10, Z10
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z10, Z10
+	VPMOVDB Z10, X10
+	VPSRLD  $0x1f, Z11, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z11, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z11, Z11
+	VADDPS  Z2, Z11, Z11
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z11, Z11
+	VPMOVDB Z11, X11
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X8, (AX)
+	VMOVUPS X9, 16(AX)
+	VMOVUPS X10, 32(AX)
+	VMOVUPS X11, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z8, Z9, K2
+	VCMPPS   $0x03, Z10, Z11, K3
+	KORTESTW K3, K2
+	JNE      nan5
+
+back6:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z8
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z8, Z8
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X8
+	VPMOVSXBW  X8, Y8
+	VPSLLW     $0x08, Y8, Y8
+	VCVTPH2PS  Y8, Z8
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x08, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VADDPS     Z3, Z8, Z8
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB   Pass_Partial+0(R9), $0x00
+	JNE    masked_leave
+	CMPL   Reducer_floatFinish+floatFinish_reciprocal+0(R8), $0x00
+	JEQ    divide7
+	VMULPS Z5, Z8, Z8
+	JMP    divided8
+
+divide7:
+	VDIVPS Z4, Z8, Z8
+
+divided8:
+	VMINPS       Z8, Z6, Z8
+	VMAXPS       Z8, Z7, Z8
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VPSRLD       $0x1f, Z8, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z8, Z1
+	VPMAXSD      constants<>+1184(SB), Z1, Z1
+	VPADDD       constants<>+1248(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z8, Z8
+	VADDPS       Z2, Z8, Z8
+	VPSRLD       $0x15, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z8, Z8
+	VPMOVDB      Z8, X8
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X8, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z8, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan3:
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back4
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X8, (AX)
+	VMOVNTPS X9, 16(AX)
+	VMOVNTPS X10, 32(AX)
+	VMOVNTPS X11, 48(AX)
+	JMP      block_narrow_next
+
+nan5:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	VCMPPS       $0x03, Z11, Z11, K2
+	VMOVDQU32    Z2, K2, Z11
+	JMP          back6
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z8, (AX)
+	VMOVNTPS Z9, 64(AX)
+	VMOVNTPS Z10, 128(AX)
+	VMOVNTPS Z11, 192(AX)
+	JMP      block_store_next
+
+// func scaled_float8e5m2_avx512<>()
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, BMI2, CMOV, MMX+
+TEXT ·scaled_float8e5m2_avx512<>(SB), NOSPLIT, $0
+	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
+	VCVTSD2SS    X4, X4, X4
+	VBROADCASTSS X4, Z4
+	VPBROADCASTQ constants<>+496(SB), Z5
+	VPBROADCASTQ constants<>+504(SB), Z6
+	MOVQ         Pass_Wide+0(R9), CX
+	CMPQ         CX, Pass_Srcs+8(R9)
+	CMOVQGT      Pass_Srcs+8(R9), CX
+	LEAQ         (CX)(CX*2), CX
+	LEAQ         (R10)(CX*8), DX
+	LEAQ         64(SI), CX
+	CMPQ         CX, DI
+	JGT          block_end
+
+block_loop:
+	MOVQ    R10, BX
+	CMPQ    BX, DX
+	JGE     block_first
+	MOVQ    (BX), AX
+	LEAQ    (AX)(SI*4), AX
+	VMOVUPS (AX), Z7
+	VMOVUPS 64(AX), Z8
+	VMOVUPS 128(AX), Z9
+	VMOVUPS 192(AX), Z10
+	ADDQ    $0x18, BX
+	CMPQ    BX, DX
+	JEQ     block_wide_end
+
+block_wide:
+	MOVQ   (BX), AX
+	LEAQ   (AX)(SI*4), AX
+	VADDPS (AX), Z7, Z7
+	VADDPS 64(AX), Z8, Z8
+	VADDPS 128(AX), Z9, Z9
+	VADDPS 192(AX), Z10, Z10
+	ADDQ   $0x18, BX
+	CMPQ   BX, DX
+	JNE    block_wide
+
+block_wide_end:
+	JMP block_others
+
+block_first:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y7
+	VPSLLW    $0x08, Y7, Y7
+	VCVTPH2PS Y7, Z7
+	VPMOVSXBW 16(AX), Y8
+	VPSLLW    $0x08, Y8, Y8
+	VCVTPH2PS Y8, Z8
+	VPMOVSXBW 32(AX), Y9
+	VPSLLW    $0x08, Y9, Y9
+	VCVTPH2PS Y9, Z9
+	VPMOVSXBW 48(AX), Y10
+	VPSLLW    $0x08, Y10, Y10
+	VCVTPH2PS Y10, Z10
+	ADDQ      $0x18, BX
+
+block_others:
+	CMPQ BX, R11
+	JEQ  block_src_end
+
+block_src:
+	MOVQ      (BX), AX
+	LEAQ      (AX)(SI*1), AX
+	VPMOVSXBW (AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z7, Z7
+	VPMOVSXBW 16(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z8, Z8
+	VPMOVSXBW 32(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z9, Z9
+	VPMOVSXBW 48(AX), Y3
+	VPSLLW    $0x08, Y3, Y3
+	VCVTPH2PS Y3, Z3
+	VADDPS    Z3, Z10, Z10
+	ADDQ      $0x18, BX
+	CMPQ      BX, R11
+	JNE       block_src
+
+block_src_end:
+	CMPB     Pass_Partial+0(R9), $0x00
+	JNE      block_leave
+	VMULPS   Z4, Z7, Z7
+	VMULPS   Z4, Z8, Z8
+	VMULPS   Z4, Z9, Z9
+	VMULPS   Z4, Z10, Z10
+	VMINPS   Z7, Z5, Z7
+	VMAXPS   Z7, Z6, Z7
+	VMINPS   Z8, Z5, Z8
+	VMAXPS   Z8, Z6, Z8
+	VMINPS   Z9, Z5, Z9
+	VMAXPS   Z9, Z6, Z9
+	VMINPS   Z10, Z5, Z10
+	VMAXPS   Z10, Z6, Z10
+	VCMPPS   $0x03, Z7, Z8, K2
+	VCMPPS   $0x03, Z9, Z10, K3
+	KORTESTW K3, K2
+	JNE      nan1
+
+back2:
+	VPSRLD  $0x1f, Z7, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z7, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z7, Z7
+	VADDPS  Z2, Z7, Z7
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z7, Z7
+	VPMOVDB Z7, X7
+	VPSRLD  $0x1f, Z8, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z8, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z8, Z8
+	VADDPS  Z2, Z8, Z8
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z8, Z8
+	VPMOVDB Z8, X8
+	VPSRLD  $0x1f, Z9, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z9, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z9, Z9
+	VADDPS  Z2, Z9, Z9
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z9, Z9
+	VPMOVDB Z9, X9
+	VPSRLD  $0x1f, Z10, Z0
+	VPSLLD  $0x07, Z0, Z0
+	VANDPS  constants<>+928(SB), Z10, Z1
+	VPMAXSD constants<>+1184(SB), Z1, Z1
+	VPADDD  constants<>+1248(SB), Z1, Z2
+	VANDPS  constants<>+1120(SB), Z10, Z10
+	VADDPS  Z2, Z10, Z10
+	VPSRLD  $0x15, Z1, Z1
+	VPADDD  Z0, Z1, Z1
+	VPADDD  Z1, Z10, Z10
+	VPMOVDB Z10, X10
+	MOVQ    R12, BX
+
+block_narrow:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*1), AX
+	CMPQ BX, R13
+	JLT  block_narrow_stream
+
+block_narrow_cached:
+	VMOVUPS X7, (AX)
+	VMOVUPS X8, 16(AX)
+	VMOVUPS X9, 32(AX)
+	VMOVUPS X10, 48(AX)
+
+block_narrow_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_narrow
+	JMP  block_stored
+
+block_leave:
+	VCMPPS   $0x03, Z7, Z8, K2
+	VCMPPS   $0x03, Z9, Z10, K3
+	KORTESTW K3, K2
+	JNE      nan3
+
+back4:
+	MOVQ R12, BX
+
+block_store:
+	MOVQ (BX), AX
+	LEAQ (AX)(SI*4), AX
+	CMPQ BX, R13
+	JLT  block_store_stream
+
+block_store_cached:
+	VMOVUPS Z7, (AX)
+	VMOVUPS Z8, 64(AX)
+	VMOVUPS Z9, 128(AX)
+	VMOVUPS Z10, 192(AX)
+
+block_store_next:
+	ADDQ $0x18, BX
+	CMPQ BX, R14
+	JNE  block_store
+
+block_stored:
+	MOVQ CX, SI
+	LEAQ 64(SI), CX
+	CMPQ CX, DI
+	JLE  block_loop
+
+block_end:
+	CMPQ SI, DI
+	JGE  masked_end
+
+masked_loop:
+	MOVQ        DI, CX
+	SUBQ        SI, CX
+	MOVQ        $0x000000000000ffff, AX
+	BZHIQ       CX, AX, AX
+	KMOVQ       AX, K1
+	MOVQ        R10, BX
+	CMPQ        BX, DX
+	JGE         masked_first
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z7
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JEQ         masked_wide_end
+
+masked_wide:
+	MOVQ        (BX), AX
+	VMOVDQU32.Z (AX)(SI*4), K1, Z3
+	VADDPS      Z3, Z7, Z7
+	ADDQ        $0x18, BX
+	CMPQ        BX, DX
+	JNE         masked_wide
+
+masked_wide_end:
+	JMP masked_others
+
+masked_first:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X7
+	VPMOVSXBW  X7, Y7
+	VPSLLW     $0x08, Y7, Y7
+	VCVTPH2PS  Y7, Z7
+	ADDQ       $0x18, BX
+
+masked_others:
+	CMPQ BX, R11
+	JEQ  masked_src_end
+
+masked_src:
+	MOVQ       (BX), AX
+	VMOVDQU8.Z (AX)(SI*1), K1, X3
+	VPMOVSXBW  X3, Y3
+	VPSLLW     $0x08, Y3, Y3
+	VCVTPH2PS  Y3, Z3
+	VADDPS     Z3, Z7, Z7
+	ADDQ       $0x18, BX
+	CMPQ       BX, R11
+	JNE        masked_src
+
+masked_src_end:
+	CMPB         Pass_Partial+0(R9), $0x00
+	JNE          masked_leave
+	VMULPS       Z4, Z7, Z7
+	VMINPS       Z7, Z5, Z7
+	VMAXPS       Z7, Z6, Z7
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VPSRLD       $0x1f, Z7, Z0
+	VPSLLD       $0x07, Z0, Z0
+	VANDPS       constants<>+928(SB), Z7, Z1
+	VPMAXSD      constants<>+1184(SB), Z1, Z1
+	VPADDD       constants<>+1248(SB), Z1, Z2
+	VANDPS       constants<>+1120(SB), Z7, Z7
+	VADDPS       Z2, Z7, Z7
+	VPSRLD       $0x15, Z1, Z1
+	VPADDD       Z0, Z1, Z1
+	VPADDD       Z1, Z7, Z7
+	VPMOVDB      Z7, X7
+	MOVQ         R12, BX
+
+masked_narrow:
+	MOVQ     (BX), AX
+	VMOVDQU8 X7, K1, (AX)(SI*1)
+	ADDQ     $0x18, BX
+	CMPQ     BX, R14
+	JNE      masked_narrow
+	JMP      masked_stored
+
+masked_leave:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	MOVQ         R12, BX
+
+masked_store:
+	MOVQ      (BX), AX
+	VMOVDQU32 Z7, K1, (AX)(SI*4)
+	ADDQ      $0x18, BX
+	CMPQ      BX, R14
+	JNE       masked_store
+
+masked_stored:
+	ADDQ $0x10, SI
+	CMPQ SI, DI
+	JLT  masked_loop
+
+masked_end:
+	VZEROUPPER
+	CMPQ R13, R12
+	JNE  fence
+	RET
+
+fence:
+	SFENCE
+	RET
+
+nan1:
+	VPBROADCASTQ constants<>+576(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	JMP          back2
+
+block_narrow_stream:
+	TESTB    $0x3f, AL
+	JNE      block_narrow_cached
+	VMOVNTPS X7, (AX)
+	VMOVNTPS X8, 16(AX)
+	VMOVNTPS X9, 32(AX)
+	VMOVNTPS X10, 48(AX)
+	JMP      block_narrow_next
+
+nan3:
+	VPBROADCASTQ constants<>+40(SB), Z2
+	VCMPPS       $0x03, Z7, Z7, K2
+	VMOVDQU32    Z2, K2, Z7
+	VCMPPS       $0x03, Z8, Z8, K2
+	VMOVDQU32    Z2, K2, Z8
+	VCMPPS       $0x03, Z9, Z9, K2
+	VMOVDQU32    Z2, K2, Z9
+	VCMPPS       $0x03, Z10, Z10, K2
+	VMOVDQU32    Z2, K2, Z10
+	JMP          back4
+
+block_store_stream:
+	TESTB    $0x3f, AL
+	JNE      block_store_cached
+	VMOVNTPS Z7, (AX)
+	VMOVNTPS Z8, 64(AX)
+	VMOVNTPS Z9, 128(AX)
+	VMOVNTPS Z10, 192(AX)
+	JMP      block_store_next
+
 DATA kernels<>+0(SB)/8, $·sum_uint8_avx2<>(SB)
 DATA kernels<>+8(SB)/8, $·prod_uint8_avx2<>(SB)
 DATA kernels<>+16(SB)/8, $·min_int8_avx2<>(SB)
 DATA kernels<>+24(SB)/8, $·max_int8_avx2<>(SB)
 DATA kernels<>+32(SB)/8, $·avg_int8_avx2<>(SB)
-DATA kernels<>+40(SB)/8, $·sum_uint8_avx2<>(SB)
-DATA kernels<>+48(SB)/8, $·prod_uint8_avx2<>(SB)
-DATA kernels<>+56(SB)/8, $·min_uint8_avx2<>(SB)
-DATA kernels<>+64(SB)/8, $·max_uint8_avx2<>(SB)
-DATA kernels<>+72(SB)/8, $·avg_uint8_avx2<>(SB)
-DATA kernels<>+80(SB)/8, $·sum_uint16_avx2<>(SB)
-DATA kernels<>+88(SB)/8, $·prod_uint16_avx2<>(SB)
-DATA kernels<>+96(SB)/8, $·min_int16_avx2<>(SB)
-DATA kernels<>+104(SB)/8, $·max_int16_avx2<>(SB)
-DATA kernels<>+112(SB)/8, $·avg_int16_avx2<>(SB)
-DATA kernels<>+120(SB)/8, $·sum_uint16_avx2<>(SB)
-DATA kernels<>+128(SB)/8, $·prod_uint16_avx2<>(SB)
-DATA kernels<>+136(SB)/8, $·min_uint16_avx2<>(SB)
-DATA kernels<>+144(SB)/8, $·max_uint16_avx2<>(SB)
-DATA kernels<>+152(SB)/8, $·avg_uint16_avx2<>(SB)
-DATA kernels<>+160(SB)/8, $·sum_uint32_avx2<>(SB)
-DATA kernels<>+168(SB)/8, $·prod_uint32_avx2<>(SB)
-DATA kernels<>+176(SB)/8, $·min_int32_avx2<>(SB)
-DATA kernels<>+184(SB)/8, $·max_int32_avx2<>(SB)
-DATA kernels<>+192(SB)/8, $·avg_int32_avx2<>(SB)
-DATA kernels<>+200(SB)/8, $·sum_uint32_avx2<>(SB)
-DATA kernels<>+208(SB)/8, $·prod_uint32_avx2<>(SB)
-DATA kernels<>+216(SB)/8, $·min_uint32_avx2<>(SB)
-DATA kernels<>+224(SB)/8, $·max_uint32_avx2<>(SB)
-DATA kernels<>+232(SB)/8, $·avg_uint32_avx2<>(SB)
-DATA kernels<>+240(SB)/8, $·sum_uint64_avx2<>(SB)
-DATA kernels<>+248(SB)/8, $·prod_uint64_avx2<>(SB)
-DATA kernels<>+256(SB)/8, $·min_int64_avx2<>(SB)
-DATA kernels<>+264(SB)/8, $·max_int64_avx2<>(SB)
-DATA kernels<>+272(SB)/8, $·avg_int64_avx2<>(SB)
-DATA kernels<>+280(SB)/8, $·sum_uint64_avx2<>(SB)
-DATA kernels<>+288(SB)/8, $·prod_uint64_avx2<>(SB)
-DATA kernels<>+296(SB)/8, $·min_uint64_avx2<>(SB)
-DATA kernels<>+304(SB)/8, $·max_uint64_avx2<>(SB)
-DATA kernels<>+312(SB)/8, $·avg_uint64_avx2<>(SB)
-DATA kernels<>+320(SB)/8, $·sum_float16_avx2<>(SB)
-DATA kernels<>+328(SB)/8, $·prod_float16_avx2<>(SB)
-DATA kernels<>+336(SB)/8, $·min_float16_avx2<>(SB)
-DATA kernels<>+344(SB)/8, $·max_float16_avx2<>(SB)
-DATA kernels<>+352(SB)/8, $·avg_float16_avx2<>(SB)
-DATA kernels<>+360(SB)/8, $·sum_bfloat16_avx2<>(SB)
-DATA kernels<>+368(SB)/8, $·prod_bfloat16_avx2<>(SB)
-DATA kernels<>+376(SB)/8, $·min_bfloat16_avx2<>(SB)
-DATA kernels<>+384(SB)/8, $·max_bfloat16_avx2<>(SB)
-DATA kernels<>+392(SB)/8, $·avg_bfloat16_avx2<>(SB)
-DATA kernels<>+400(SB)/8, $·sum_float32_avx2<>(SB)
-DATA kernels<>+408(SB)/8, $·prod_float32_avx2<>(SB)
-DATA kernels<>+416(SB)/8, $·min_float32_avx2<>(SB)
-DATA kernels<>+424(SB)/8, $·max_float32_avx2<>(SB)
-DATA kernels<>+432(SB)/8, $·avg_float32_avx2<>(SB)
-DATA kernels<>+440(SB)/8, $·sum_float64_avx2<>(SB)
-DATA kernels<>+448(SB)/8, $·prod_float64_avx2<>(SB)
-DATA kernels<>+456(SB)/8, $·min_float64_avx2<>(SB)
-DATA kernels<>+464(SB)/8, $·max_float64_avx2<>(SB)
-DATA kernels<>+472(SB)/8, $·avg_float64_avx2<>(SB)
-DATA kernels<>+480(SB)/8, $·sum_uint8_avx512<>(SB)
-DATA kernels<>+488(SB)/8, $·prod_uint8_avx512<>(SB)
-DATA kernels<>+496(SB)/8, $·min_int8_avx512<>(SB)
-DATA kernels<>+504(SB)/8, $·max_int8_avx512<>(SB)
-DATA kernels<>+512(SB)/8, $·avg_int8_avx512<>(SB)
-DATA kernels<>+520(SB)/8, $·sum_uint8_avx512<>(SB)
-DATA kernels<>+528(SB)/8, $·prod_uint8_avx512<>(SB)
-DATA kernels<>+536(SB)/8, $·min_uint8_avx512<>(SB)
-DATA kernels<>+544(SB)/8, $·max_uint8_avx512<>(SB)
-DATA kernels<>+552(SB)/8, $·avg_uint8_avx512<>(SB)
-DATA kernels<>+560(SB)/8, $·sum_uint16_avx512<>(SB)
-DATA kernels<>+568(SB)/8, $·prod_uint16_avx512<>(SB)
-DATA kernels<>+576(SB)/8, $·min_int16_avx512<>(SB)
-DATA kernels<>+584(SB)/8, $·max_int16_avx512<>(SB)
-DATA kernels<>+592(SB)/8, $·avg_int16_avx512<>(SB)
-DATA kernels<>+600(SB)/8, $·sum_uint16_avx512<>(SB)
-DATA kernels<>+608(SB)/8, $·prod_uint16_avx512<>(SB)
-DATA kernels<>+616(SB)/8, $·min_uint16_avx512<>(SB)
-DATA kernels<>+624(SB)/8, $·max_uint16_avx512<>(SB)
-DATA kernels<>+632(SB)/8, $·avg_uint16_avx512<>(SB)
-DATA kernels<>+640(SB)/8, $·sum_uint32_avx512<>(SB)
-DATA kernels<>+648(SB)/8, $·prod_uint32_avx512<>(SB)
-DATA kernels<>+656(SB)/8, $·min_int32_avx512<>(SB)
-DATA kernels<>+664(SB)/8, $·max_int32_avx512<>(SB)
-DATA kernels<>+672(SB)/8, $·avg_int32_avx512<>(SB)
-DATA kernels<>+680(SB)/8, $·sum_uint32_avx512<>(SB)
-DATA kernels<>+688(SB)/8, $·prod_uint32_avx512<>(SB)
-DATA kernels<>+696(SB)/8, $·min_uint32_avx512<>(SB)
-DATA kernels<>+704(SB)/8, $·max_uint32_avx512<>(SB)
-DATA kernels<>+712(SB)/8, $·avg_uint32_avx512<>(SB)
-DATA kernels<>+720(SB)/8, $·sum_uint64_avx512<>(SB)
-DATA kernels<>+728(SB)/8, $·prod_uint64_avx512<>(SB)
-DATA kernels<>+736(SB)/8, $·min_int64_avx512<>(SB)
-DATA kernels<>+744(SB)/8, $·max_int64_avx512<>(SB)
-DATA kernels<>+752(SB)/8, $·avg_int64_avx512<>(SB)
-DATA kernels<>+760(SB)/8, $·sum_uint64_avx512<>(SB)
-DATA kernels<>+768(SB)/8, $·prod_uint64_avx512<>(SB)
-DATA kernels<>+776(SB)/8, $·min_uint64_avx512<>(SB)
-DATA kernels<>+784(SB)/8, $·max_uint64_avx512<>(SB)
-DATA kernels<>+792(SB)/8, $·avg_uint64_avx512<>(SB)
-DATA kernels<>+800(SB)/8, $·sum_float16_avx512<>(SB)
-DATA kernels<>+808(SB)/8, $·prod_float16_avx512<>(SB)
-DATA kernels<>+816(SB)/8, $·min_float16_avx512<>(SB)
-DATA kernels<>+824(SB)/8, $·max_float16_avx512<>(SB)
-DATA kernels<>+832(SB)/8, $·avg_float16_avx512<>(SB)
-DATA kernels<>+840(SB)/8, $·sum_bfloat16_avx512<>(SB)
-DATA kernels<>+848(SB)/8, $·prod_bfloat16_avx512<>(SB)
-DATA kernels<>+856(SB)/8, $·min_bfloat16_avx512<>(SB)
-DATA kernels<>+864(SB)/8, $·max_bfloat16_avx512<>(SB)
-DATA kernels<>+872(SB)/8, $·avg_bfloat16_avx512<>(SB)
-DATA kernels<>+880(SB)/8, $·sum_float32_avx512<>(SB)
-DATA kernels<>+888(SB)/8, $·prod_float32_avx512<>(SB)
-DATA kernels<>+896(SB)/8, $·min_float32_avx512<>(SB)
-DATA kernels<>+904(SB)/8, $·max_float32_avx512<>(SB)
-DATA kernels<>+912(SB)/8, $·avg_float32_avx512<>(SB)
-DATA kernels<>+920(SB)/8, $·sum_float64_avx512<>(SB)
-DATA kernels<>+928(SB)/8, $·prod_float64_avx512<>(SB)
-DATA kernels<>+936(SB)/8, $·min_float64_avx512<>(SB)
-DATA kernels<>+944(SB)/8, $·max_float64_avx512<>(SB)
-DATA kernels<>+952(SB)/8, $·avg_float64_avx512<>(SB)
-GLOBL kernels<>(SB), RODATA|NOPTR, $960
+DATA kernels<>+40(SB)/8, $·and_uint8_avx2<>(SB)
+DATA kernels<>+48(SB)/8, $·or_uint8_avx2<>(SB)
+DATA kernels<>+56(SB)/8, $·xor_uint8_avx2<>(SB)
+DATA kernels<>+64(SB)/8, $0x0000000000000000
+DATA kernels<>+72(SB)/8, $·sum_uint8_avx2<>(SB)
+DATA kernels<>+80(SB)/8, $·prod_uint8_avx2<>(SB)
+DATA kernels<>+88(SB)/8, $·min_uint8_avx2<>(SB)
+DATA kernels<>+96(SB)/8, $·max_uint8_avx2<>(SB)
+DATA kernels<>+104(SB)/8, $·avg_uint8_avx2<>(SB)
+DATA kernels<>+112(SB)/8, $·and_uint8_avx2<>(SB)
+DATA kernels<>+120(SB)/8, $·or_uint8_avx2<>(SB)
+DATA kernels<>+128(SB)/8, $·xor_uint8_avx2<>(SB)
+DATA kernels<>+136(SB)/8, $0x0000000000000000
+DATA kernels<>+144(SB)/8, $·sum_uint16_avx2<>(SB)
+DATA kernels<>+152(SB)/8, $·prod_uint16_avx2<>(SB)
+DATA kernels<>+160(SB)/8, $·min_int16_avx2<>(SB)
+DATA kernels<>+168(SB)/8, $·max_int16_avx2<>(SB)
+DATA kernels<>+176(SB)/8, $·avg_int16_avx2<>(SB)
+DATA kernels<>+184(SB)/8, $·and_uint16_avx2<>(SB)
+DATA kernels<>+192(SB)/8, $·or_uint16_avx2<>(SB)
+DATA kernels<>+200(SB)/8, $·xor_uint16_avx2<>(SB)
+DATA kernels<>+208(SB)/8, $0x0000000000000000
+DATA kernels<>+216(SB)/8, $·sum_uint16_avx2<>(SB)
+DATA kernels<>+224(SB)/8, $·prod_uint16_avx2<>(SB)
+DATA kernels<>+232(SB)/8, $·min_uint16_avx2<>(SB)
+DATA kernels<>+240(SB)/8, $·max_uint16_avx2<>(SB)
+DATA kernels<>+248(SB)/8, $·avg_uint16_avx2<>(SB)
+DATA kernels<>+256(SB)/8, $·and_uint16_avx2<>(SB)
+DATA kernels<>+264(SB)/8, $·or_uint16_avx2<>(SB)
+DATA kernels<>+272(SB)/8, $·xor_uint16_avx2<>(SB)
+DATA kernels<>+280(SB)/8, $0x0000000000000000
+DATA kernels<>+288(SB)/8, $·sum_uint32_avx2<>(SB)
+DATA kernels<>+296(SB)/8, $·prod_uint32_avx2<>(SB)
+DATA kernels<>+304(SB)/8, $·min_int32_avx2<>(SB)
+DATA kernels<>+312(SB)/8, $·max_int32_avx2<>(SB)
+DATA kernels<>+320(SB)/8, $·avg_int32_avx2<>(SB)
+DATA kernels<>+328(SB)/8, $·and_uint32_avx2<>(SB)
+DATA kernels<>+336(SB)/8, $·or_uint32_avx2<>(SB)
+DATA kernels<>+344(SB)/8, $·xor_uint32_avx2<>(SB)
+DATA kernels<>+352(SB)/8, $0x0000000000000000
+DATA kernels<>+360(SB)/8, $·sum_uint32_avx2<>(SB)
+DATA kernels<>+368(SB)/8, $·prod_uint32_avx2<>(SB)
+DATA kernels<>+376(SB)/8, $·min_uint32_avx2<>(SB)
+DATA kernels<>+384(SB)/8, $·max_uint32_avx2<>(SB)
+DATA kernels<>+392(SB)/8, $·avg_uint32_avx2<>(SB)
+DATA kernels<>+400(SB)/8, $·and_uint32_avx2<>(SB)
+DATA kernels<>+408(SB)/8, $·or_uint32_avx2<>(SB)
+DATA kernels<>+416(SB)/8, $·xor_uint32_avx2<>(SB)
+DATA kernels<>+424(SB)/8, $0x0000000000000000
+DATA kernels<>+432(SB)/8, $·sum_uint64_avx2<>(SB)
+DATA kernels<>+440(SB)/8, $·prod_uint64_avx2<>(SB)
+DATA kernels<>+448(SB)/8, $·min_int64_avx2<>(SB)
+DATA kernels<>+456(SB)/8, $·max_int64_avx2<>(SB)
+DATA kernels<>+464(SB)/8, $·avg_int64_avx2<>(SB)
+DATA kernels<>+472(SB)/8, $·and_uint64_avx2<>(SB)
+DATA kernels<>+480(SB)/8, $·or_uint64_avx2<>(SB)
+DATA kernels<>+488(SB)/8, $·xor_uint64_avx2<>(SB)
+DATA kernels<>+496(SB)/8, $0x0000000000000000
+DATA kernels<>+504(SB)/8, $·sum_uint64_avx2<>(SB)
+DATA kernels<>+512(SB)/8, $·prod_uint64_avx2<>(SB)
+DATA kernels<>+520(SB)/8, $·min_uint64_avx2<>(SB)
+DATA kernels<>+528(SB)/8, $·max_uint64_avx2<>(SB)
+DATA kernels<>+536(SB)/8, $·avg_uint64_avx2<>(SB)
+DATA kernels<>+544(SB)/8, $·and_uint64_avx2<>(SB)
+DATA kernels<>+552(SB)/8, $·or_uint64_avx2<>(SB)
+DATA kernels<>+560(SB)/8, $·xor_uint64_avx2<>(SB)
+DATA kernels<>+568(SB)/8, $0x0000000000000000
+DATA kernels<>+576(SB)/8, $·sum_float16_avx2<>(SB)
+DATA kernels<>+584(SB)/8, $·prod_float16_avx2<>(SB)
+DATA kernels<>+592(SB)/8, $·min_float16_avx2<>(SB)
+DATA kernels<>+600(SB)/8, $·max_float16_avx2<>(SB)
+DATA kernels<>+608(SB)/8, $·avg_float16_avx2<>(SB)
+DATA kernels<>+616(SB)/8, $0x0000000000000000
+DATA kernels<>+624(SB)/8, $0x0000000000000000
+DATA kernels<>+632(SB)/8, $0x0000000000000000
+DATA kernels<>+640(SB)/8, $·scaled_float16_avx2<>(SB)
+DATA kernels<>+648(SB)/8, $·sum_bfloat16_avx2<>(SB)
+DATA kernels<>+656(SB)/8, $·prod_bfloat16_avx2<>(SB)
+DATA kernels<>+664(SB)/8, $·min_bfloat16_avx2<>(SB)
+DATA kernels<>+672(SB)/8, $·max_bfloat16_avx2<>(SB)
+DATA kernels<>+680(SB)/8, $·avg_bfloat16_avx2<>(SB)
+DATA kernels<>+688(SB)/8, $0x0000000000000000
+DATA kernels<>+696(SB)/8, $0x0000000000000000
+DATA kernels<>+704(SB)/8, $0x0000000000000000
+DATA kernels<>+712(SB)/8, $·scaled_bfloat16_avx2<>(SB)
+DATA kernels<>+720(SB)/8, $·sum_float32_avx2<>(SB)
+DATA kernels<>+728(SB)/8, $·prod_float32_avx2<>(SB)
+DATA kernels<>+736(SB)/8, $·min_float32_avx2<>(SB)
+DATA kernels<>+744(SB)/8, $·max_float32_avx2<>(SB)
+DATA kernels<>+752(SB)/8, $·avg_float32_avx2<>(SB)
+DATA kernels<>+760(SB)/8, $0x0000000000000000
+DATA kernels<>+768(SB)/8, $0x0000000000000000
+DATA kernels<>+776(SB)/8, $0x0000000000000000
+DATA kernels<>+784(SB)/8, $·scaled_float32_avx2<>(SB)
+DATA kernels<>+792(SB)/8, $·sum_float64_avx2<>(SB)
+DATA kernels<>+800(SB)/8, $·prod_float64_avx2<>(SB)
+DATA kernels<>+808(SB)/8, $·min_float64_avx2<>(SB)
+DATA kernels<>+816(SB)/8, $·max_float64_avx2<>(SB)
+DATA kernels<>+824(SB)/8, $·avg_float64_avx2<>(SB)
+DATA kernels<>+832(SB)/8, $0x0000000000000000
+DATA kernels<>+840(SB)/8, $0x0000000000000000
+DATA kernels<>+848(SB)/8, $0x0000000000000000
+DATA kernels<>+856(SB)/8, $·scaled_float64_avx2<>(SB)
+DATA kernels<>+864(SB)/8, $·sum_float8e4m3_avx2<>(SB)
+DATA kernels<>+872(SB)/8, $·prod_float8e4m3_avx2<>(SB)
+DATA kernels<>+880(SB)/8, $·min_float8e4m3_avx2<>(SB)
+DATA kernels<>+888(SB)/8, $·max_float8e4m3_avx2<>(SB)
+DATA kernels<>+896(SB)/8, $·avg_float8e4m3_avx2<>(SB)
+DATA kernels<>+904(SB)/8, $0x0000000000000000
+DATA kernels<>+912(SB)/8, $0x0000000000000000
+DATA kernels<>+920(SB)/8, $0x0000000000000000
+DATA kernels<>+928(SB)/8, $·scaled_float8e4m3_avx2<>(SB)
+DATA kernels<>+936(SB)/8, $·sum_float8e5m2_avx2<>(SB)
+DATA kernels<>+944(SB)/8, $·prod_float8e5m2_avx2<>(SB)
+DATA kernels<>+952(SB)/8, $·min_float8e5m2_avx2<>(SB)
+DATA kernels<>+960(SB)/8, $·max_float8e5m2_avx2<>(SB)
+DATA kernels<>+968(SB)/8, $·avg_float8e5m2_avx2<>(SB)
+DATA kernels<>+976(SB)/8, $0x0000000000000000
+DATA kernels<>+984(SB)/8, $0x0000000000000000
+DATA kernels<>+992(SB)/8, $0x0000000000000000
+DATA kernels<>+1000(SB)/8, $·scaled_float8e5m2_avx2<>(SB)
+DATA kernels<>+1008(SB)/8, $·sum_uint8_avx512<>(SB)
+DATA kernels<>+1016(SB)/8, $·prod_uint8_avx512<>(SB)
+DATA kernels<>+1024(SB)/8, $·min_int8_avx512<>(SB)
+DATA kernels<>+1032(SB)/8, $·max_int8_avx512<>(SB)
+DATA kernels<>+1040(SB)/8, $·avg_int8_avx512<>(SB)
+DATA kernels<>+1048(SB)/8, $·and_uint8_avx512<>(SB)
+DATA kernels<>+1056(SB)/8, $·or_uint8_avx512<>(SB)
+DATA kernels<>+1064(SB)/8, $·xor_uint8_avx512<>(SB)
+DATA kernels<>+1072(SB)/8, $0x0000000000000000
+DATA kernels<>+1080(SB)/8, $·sum_uint8_avx512<>(SB)
+DATA kernels<>+1088(SB)/8, $·prod_uint8_avx512<>(SB)
+DATA kernels<>+1096(SB)/8, $·min_uint8_avx512<>(SB)
+DATA kernels<>+1104(SB)/8, $·max_uint8_avx512<>(SB)
+DATA kernels<>+1112(SB)/8, $·avg_uint8_avx512<>(SB)
+DATA kernels<>+1120(SB)/8, $·and_uint8_avx512<>(SB)
+DATA kernels<>+1128(SB)/8, $·or_uint8_avx512<>(SB)
+DATA kernels<>+1136(SB)/8, $·xor_uint8_avx512<>(SB)
+DATA kernels<>+1144(SB)/8, $0x0000000000000000
+DATA kernels<>+1152(SB)/8, $·sum_uint16_avx512<>(SB)
+DATA kernels<>+1160(SB)/8, $·prod_uint16_avx512<>(SB)
+DATA kernels<>+1168(SB)/8, $·min_int16_avx512<>(SB)
+DATA kernels<>+1176(SB)/8, $·max_int16_avx512<>(SB)
+DATA kernels<>+1184(SB)/8, $·avg_int16_avx512<>(SB)
+DATA kernels<>+1192(SB)/8, $·and_uint16_avx512<>(SB)
+DATA kernels<>+1200(SB)/8, $·or_uint16_avx512<>(SB)
+DATA kernels<>+1208(SB)/8, $·xor_uint16_avx512<>(SB)
+DATA kernels<>+1216(SB)/8, $0x0000000000000000
+DATA kernels<>+1224(SB)/8, $·sum_uint16_avx512<>(SB)
+DATA kernels<>+1232(SB)/8, $·prod_uint16_avx512<>(SB)
+DATA kernels<>+1240(SB)/8, $·min_uint16_avx512<>(SB)
+DATA kernels<>+1248(SB)/8, $·max_uint16_avx512<>(SB)
+DATA kernels<>+1256(SB)/8, $·avg_uint16_avx512<>(SB)
+DATA kernels<>+1264(SB)/8, $·and_uint16_avx512<>(SB)
+DATA kernels<>+1272(SB)/8, $·or_uint16_avx512<>(SB)
+DATA kernels<>+1280(SB)/8, $·xor_uint16_avx512<>(SB)
+DATA kernels<>+1288(SB)/8, $0x0000000000000000
+DATA kernels<>+1296(SB)/8, $·sum_uint32_avx512<>(SB)
+DATA kernels<>+1304(SB)/8, $·prod_uint32_avx512<>(SB)
+DATA kernels<>+1312(SB)/8, $·min_int32_avx512<>(SB)
+DATA kernels<>+1320(SB)/8, $·max_int32_avx512<>(SB)
+DATA kernels<>+1328(SB)/8, $·avg_int32_avx512<>(SB)
+DATA kernels<>+1336(SB)/8, $·and_uint32_avx512<>(SB)
+DATA kernels<>+1344(SB)/8, $·or_uint32_avx512<>(SB)
+DATA kernels<>+1352(SB)/8, $·xor_uint32_avx512<>(SB)
+DATA kernels<>+1360(SB)/8, $0x0000000000000000
+DATA kernels<>+1368(SB)/8, $·sum_uint32_avx512<>(SB)
+DATA kernels<>+1376(SB)/8, $·prod_uint32_avx512<>(SB)
+DATA kernels<>+1384(SB)/8, $·min_uint32_avx512<>(SB)
+DATA kernels<>+1392(SB)/8, $·max_uint32_avx512<>(SB)
+DATA kernels<>+1400(SB)/8, $·avg_uint32_avx512<>(SB)
+DATA kernels<>+1408(SB)/8, $·and_uint32_avx512<>(SB)
+DATA kernels<>+1416(SB)/8, $·or_uint32_avx512<>(SB)
+DATA kernels<>+1424(SB)/8, $·xor_uint32_avx512<>(SB)
+DATA kernels<>+1432(SB)/8, $0x0000000000000000
+DATA kernels<>+1440(SB)/8, $·sum_uint64_avx512<>(SB)
+DATA kernels<>+1448(SB)/8, $·prod_uint64_avx512<>(SB)
+DATA kernels<>+1456(SB)/8, $·min_int64_avx512<>(SB)
+DATA kernels<>+1464(SB)/8, $·max_int64_avx512<>(SB)
+DATA kernels<>+1472(SB)/8, $·avg_int64_avx512<>(SB)
+DATA kernels<>+1480(SB)/8, $·and_uint64_avx512<>(SB)
+DATA kernels<>+1488(SB)/8, $·or_uint64_avx512<>(SB)
+DATA kernels<>+1496(SB)/8, $·xor_uint64_avx512<>(SB)
+DATA kernels<>+1504(SB)/8, $0x0000000000000000
+DATA kernels<>+1512(SB)/8, $·sum_uint64_avx512<>(SB)
+DATA kernels<>+1520(SB)/8, $·prod_uint64_avx512<>(SB)
+DATA kernels<>+1528(SB)/8, $·min_uint64_avx512<>(SB)
+DATA kernels<>+1536(SB)/8, $·max_uint64_avx512<>(SB)
+DATA kernels<>+1544(SB)/8, $·avg_uint64_avx512<>(SB)
+DATA kernels<>+1552(SB)/8, $·and_uint64_avx512<>(SB)
+DATA kernels<>+1560(SB)/8, $·or_uint64_avx512<>(SB)
+DATA kernels<>+1568(SB)/8, $·xor_uint64_avx512<>(SB)
+DATA kernels<>+1576(SB)/8, $0x0000000000000000
+DATA kernels<>+1584(SB)/8, $·sum_float16_avx512<>(SB)
+DATA kernels<>+1592(SB)/8, $·prod_float16_avx512<>(SB)
+DATA kernels<>+1600(SB)/8, $·min_float16_avx512<>(SB)
+DATA kernels<>+1608(SB)/8, $·max_float16_avx512<>(SB)
+DATA kernels<>+1616(SB)/8, $·avg_float16_avx512<>(SB)
+DATA kernels<>+1624(SB)/8, $0x0000000000000000
+DATA kernels<>+1632(SB)/8, $0x0000000000000000
+DATA kernels<>+1640(SB)/8, $0x0000000000000000
+DATA kernels<>+1648(SB)/8, $·scaled_float16_avx512<>(SB)
+DATA kernels<>+1656(SB)/8, $·sum_bfloat16_avx512<>(SB)
+DATA kernels<>+1664(SB)/8, $·prod_bfloat16_avx512<>(SB)
+DATA kernels<>+1672(SB)/8, $·min_bfloat16_avx512<>(SB)
+DATA kernels<>+1680(SB)/8, $·max_bfloat16_avx512<>(SB)
+DATA kernels<>+1688(SB)/8, $·avg_bfloat16_avx512<>(SB)
+DATA kernels<>+1696(SB)/8, $0x0000000000000000
+DATA kernels<>+1704(SB)/8, $0x0000000000000000
+DATA kernels<>+1712(SB)/8, $0x0000000000000000
+DATA kernels<>+1720(SB)/8, $·scaled_bfloat16_avx512<>(SB)
+DATA kernels<>+1728(SB)/8, $·sum_float32_avx512<>(SB)
+DATA kernels<>+1736(SB)/8, $·prod_float32_avx512<>(SB)
+DATA kernels<>+1744(SB)/8, $·min_float32_avx512<>(SB)
+DATA kernels<>+1752(SB)/8, $·max_float32_avx512<>(SB)
+DATA kernels<>+1760(SB)/8, $·avg_float32_avx512<>(SB)
+DATA kernels<>+1768(SB)/8, $0x0000000000000000
+DATA kernels<>+1776(SB)/8, $0x0000000000000000
+DATA kernels<>+1784(SB)/8, $0x0000000000000000
+DATA kernels<>+1792(SB)/8, $·scaled_float32_avx512<>(SB)
+DATA kernels<>+1800(SB)/8, $·sum_float64_avx512<>(SB)
+DATA kernels<>+1808(SB)/8, $·prod_float64_avx512<>(SB)
+DATA kernels<>+1816(SB)/8, $·min_float64_avx512<>(SB)
+DATA kernels<>+1824(SB)/8, $·max_float64_avx512<>(SB)
+DATA kernels<>+1832(SB)/8, $·avg_float64_avx512<>(SB)
+DATA kernels<>+1840(SB)/8, $0x0000000000000000
+DATA kernels<>+1848(SB)/8, $0x0000000000000000
+DATA kernels<>+1856(SB)/8, $0x0000000000000000
+DATA kernels<>+1864(SB)/8, $·scaled_float64_avx512<>(SB)
+DATA kernels<>+1872(SB)/8, $·sum_float8e4m3_avx512<>(SB)
+DATA kernels<>+1880(SB)/8, $·prod_float8e4m3_avx512<>(SB)
+DATA kernels<>+1888(SB)/8, $·min_float8e4m3_avx512<>(SB)
+DATA kernels<>+1896(SB)/8, $·max_float8e4m3_avx512<>(SB)
+DATA kernels<>+1904(SB)/8, $·avg_float8e4m3_avx512<>(SB)
+DATA kernels<>+1912(SB)/8, $0x0000000000000000
+DATA kernels<>+1920(SB)/8, $0x0000000000000000
+DATA kernels<>+1928(SB)/8, $0x0000000000000000
+DATA kernels<>+1936(SB)/8, $·scaled_float8e4m3_avx512<>(SB)
+DATA kernels<>+1944(SB)/8, $·sum_float8e5m2_avx512<>(SB)
+DATA kernels<>+1952(SB)/8, $·prod_float8e5m2_avx512<>(SB)
+DATA kernels<>+1960(SB)/8, $·min_float8e5m2_avx512<>(SB)
+DATA kernels<>+1968(SB)/8, $·max_float8e5m2_avx512<>(SB)
+DATA kernels<>+1976(SB)/8, $·avg_float8e5m2_avx512<>(SB)
+DATA kernels<>+1984(SB)/8, $0x0000000000000000
+DATA kernels<>+1992(SB)/8, $0x0000000000000000
+DATA kernels<>+2000(SB)/8, $0x0000000000000000
+DATA kernels<>+2008(SB)/8, $·scaled_float8e5m2_avx512<>(SB)
+GLOBL kernels<>(SB), RODATA|NOPTR, $2016
 
 DATA constants<>+0(SB)/8, $0x00ff00ff00ff00ff
 DATA constants<>+8(SB)/8, $0x00000000ffffffff
@@ -21405,21 +35166,144 @@ DATA constants<>+160(SB)/8, $0x007f007f007f007f
 DATA constants<>+168(SB)/8, $0x7f807f807f807f80
 DATA constants<>+176(SB)/8, $0x8000000080000000
 DATA constants<>+184(SB)/8, $0x7fffffffffffffff
-DATA constants<>+192(SB)/8, $0x0001000100000000
-DATA constants<>+200(SB)/8, $0x0003000300020002
-DATA constants<>+208(SB)/8, $0x0005000500040004
-DATA constants<>+216(SB)/8, $0x0007000700060006
-DATA constants<>+224(SB)/8, $0x0009000900080008
-DATA constants<>+232(SB)/8, $0x000b000b000a000a
-DATA constants<>+240(SB)/8, $0x000d000d000c000c
-DATA constants<>+248(SB)/8, $0x000f000f000e000e
-DATA constants<>+256(SB)/8, $0x00000000aaaaaaaa
-DATA constants<>+264(SB)/8, $0x0007000500030001
-DATA constants<>+272(SB)/8, $0x000f000d000b0009
-DATA constants<>+280(SB)/8, $0x0017001500130011
-DATA constants<>+288(SB)/8, $0x001f001d001b0019
-DATA constants<>+296(SB)/8, $0x0027002500230021
-DATA constants<>+304(SB)/8, $0x002f002d002b0029
-DATA constants<>+312(SB)/8, $0x0037003500330031
-DATA constants<>+320(SB)/8, $0x003f003d003b0039
-GLOBL constants<>(SB), RODATA|NOPTR, $328
+DATA constants<>+192(SB)/8, $0x43e0000043e00000
+DATA constants<>+200(SB)/8, $0xc3e00000c3e00000
+DATA constants<>+208(SB)/8, $0x0080008000800080
+DATA constants<>+216(SB)/8, $0x0080008000800080
+DATA constants<>+224(SB)/8, $0x0080008000800080
+DATA constants<>+232(SB)/8, $0x0080008000800080
+DATA constants<>+240(SB)/8, $0x4000400040004000
+DATA constants<>+248(SB)/8, $0x4000400040004000
+DATA constants<>+256(SB)/8, $0x4000400040004000
+DATA constants<>+264(SB)/8, $0x4000400040004000
+DATA constants<>+272(SB)/8, $0x4380000043800000
+DATA constants<>+280(SB)/8, $0x4380000043800000
+DATA constants<>+288(SB)/8, $0x4380000043800000
+DATA constants<>+296(SB)/8, $0x4380000043800000
+DATA constants<>+304(SB)/8, $0x7f8000007f800000
+DATA constants<>+312(SB)/8, $0x7f8000007f800000
+DATA constants<>+320(SB)/8, $0x7f8000007f800000
+DATA constants<>+328(SB)/8, $0x7f8000007f800000
+DATA constants<>+336(SB)/8, $0x3c8000003c800000
+DATA constants<>+344(SB)/8, $0x3c8000003c800000
+DATA constants<>+352(SB)/8, $0x3c8000003c800000
+DATA constants<>+360(SB)/8, $0x3c8000003c800000
+DATA constants<>+368(SB)/8, $0x0a0000380a000038
+DATA constants<>+376(SB)/8, $0x0a0000380a000038
+DATA constants<>+384(SB)/8, $0x0a0000380a000038
+DATA constants<>+392(SB)/8, $0x0a0000380a000038
+DATA constants<>+400(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+408(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+416(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+424(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+432(SB)/8, $0x0c0804000c080400
+DATA constants<>+440(SB)/8, $0x0c0804000c080400
+DATA constants<>+448(SB)/8, $0x0c0804000c080400
+DATA constants<>+456(SB)/8, $0x0c0804000c080400
+DATA constants<>+464(SB)/8, $0x43f0000043f00000
+DATA constants<>+472(SB)/8, $0x0101010101010101
+DATA constants<>+480(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constants<>+488(SB)/8, $0x7e7e7e7e7e7e7e7e
+DATA constants<>+496(SB)/8, $0x4760000047600000
+DATA constants<>+504(SB)/8, $0xc7600000c7600000
+DATA constants<>+512(SB)/8, $0x3880000038800000
+DATA constants<>+520(SB)/8, $0x3880000038800000
+DATA constants<>+528(SB)/8, $0x3880000038800000
+DATA constants<>+536(SB)/8, $0x3880000038800000
+DATA constants<>+544(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+552(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+560(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+568(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+576(SB)/8, $0x47e0000047e00000
+DATA constants<>+584(SB)/8, $0x0303030303030303
+DATA constants<>+592(SB)/8, $0x7c7c7c7c7c7c7c7c
+DATA constants<>+600(SB)/8, $0x0001000100000000
+DATA constants<>+608(SB)/8, $0x0003000300020002
+DATA constants<>+616(SB)/8, $0x0005000500040004
+DATA constants<>+624(SB)/8, $0x0007000700060006
+DATA constants<>+632(SB)/8, $0x0009000900080008
+DATA constants<>+640(SB)/8, $0x000b000b000a000a
+DATA constants<>+648(SB)/8, $0x000d000d000c000c
+DATA constants<>+656(SB)/8, $0x000f000f000e000e
+DATA constants<>+664(SB)/8, $0x00000000aaaaaaaa
+DATA constants<>+672(SB)/8, $0x0007000500030001
+DATA constants<>+680(SB)/8, $0x000f000d000b0009
+DATA constants<>+688(SB)/8, $0x0017001500130011
+DATA constants<>+696(SB)/8, $0x001f001d001b0019
+DATA constants<>+704(SB)/8, $0x0027002500230021
+DATA constants<>+712(SB)/8, $0x002f002d002b0029
+DATA constants<>+720(SB)/8, $0x0037003500330031
+DATA constants<>+728(SB)/8, $0x003f003d003b0039
+DATA constants<>+736(SB)/8, $0x0080008000800080
+DATA constants<>+744(SB)/8, $0x0080008000800080
+DATA constants<>+752(SB)/8, $0x0080008000800080
+DATA constants<>+760(SB)/8, $0x0080008000800080
+DATA constants<>+768(SB)/8, $0x0080008000800080
+DATA constants<>+776(SB)/8, $0x0080008000800080
+DATA constants<>+784(SB)/8, $0x0080008000800080
+DATA constants<>+792(SB)/8, $0x0080008000800080
+DATA constants<>+800(SB)/8, $0x4000400040004000
+DATA constants<>+808(SB)/8, $0x4000400040004000
+DATA constants<>+816(SB)/8, $0x4000400040004000
+DATA constants<>+824(SB)/8, $0x4000400040004000
+DATA constants<>+832(SB)/8, $0x4000400040004000
+DATA constants<>+840(SB)/8, $0x4000400040004000
+DATA constants<>+848(SB)/8, $0x4000400040004000
+DATA constants<>+856(SB)/8, $0x4000400040004000
+DATA constants<>+864(SB)/8, $0x4380000043800000
+DATA constants<>+872(SB)/8, $0x4380000043800000
+DATA constants<>+880(SB)/8, $0x4380000043800000
+DATA constants<>+888(SB)/8, $0x4380000043800000
+DATA constants<>+896(SB)/8, $0x4380000043800000
+DATA constants<>+904(SB)/8, $0x4380000043800000
+DATA constants<>+912(SB)/8, $0x4380000043800000
+DATA constants<>+920(SB)/8, $0x4380000043800000
+DATA constants<>+928(SB)/8, $0x7f8000007f800000
+DATA constants<>+936(SB)/8, $0x7f8000007f800000
+DATA constants<>+944(SB)/8, $0x7f8000007f800000
+DATA constants<>+952(SB)/8, $0x7f8000007f800000
+DATA constants<>+960(SB)/8, $0x7f8000007f800000
+DATA constants<>+968(SB)/8, $0x7f8000007f800000
+DATA constants<>+976(SB)/8, $0x7f8000007f800000
+DATA constants<>+984(SB)/8, $0x7f8000007f800000
+DATA constants<>+992(SB)/8, $0x3c8000003c800000
+DATA constants<>+1000(SB)/8, $0x3c8000003c800000
+DATA constants<>+1008(SB)/8, $0x3c8000003c800000
+DATA constants<>+1016(SB)/8, $0x3c8000003c800000
+DATA constants<>+1024(SB)/8, $0x3c8000003c800000
+DATA constants<>+1032(SB)/8, $0x3c8000003c800000
+DATA constants<>+1040(SB)/8, $0x3c8000003c800000
+DATA constants<>+1048(SB)/8, $0x3c8000003c800000
+DATA constants<>+1056(SB)/8, $0x0a0000380a000038
+DATA constants<>+1064(SB)/8, $0x0a0000380a000038
+DATA constants<>+1072(SB)/8, $0x0a0000380a000038
+DATA constants<>+1080(SB)/8, $0x0a0000380a000038
+DATA constants<>+1088(SB)/8, $0x0a0000380a000038
+DATA constants<>+1096(SB)/8, $0x0a0000380a000038
+DATA constants<>+1104(SB)/8, $0x0a0000380a000038
+DATA constants<>+1112(SB)/8, $0x0a0000380a000038
+DATA constants<>+1120(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1128(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1136(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1144(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1152(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1160(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1168(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1176(SB)/8, $0x7fffffff7fffffff
+DATA constants<>+1184(SB)/8, $0x3880000038800000
+DATA constants<>+1192(SB)/8, $0x3880000038800000
+DATA constants<>+1200(SB)/8, $0x3880000038800000
+DATA constants<>+1208(SB)/8, $0x3880000038800000
+DATA constants<>+1216(SB)/8, $0x3880000038800000
+DATA constants<>+1224(SB)/8, $0x3880000038800000
+DATA constants<>+1232(SB)/8, $0x3880000038800000
+DATA constants<>+1240(SB)/8, $0x3880000038800000
+DATA constants<>+1248(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1256(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1264(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1272(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1280(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1288(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1296(SB)/8, $0x0a80003c0a80003c
+DATA constants<>+1304(SB)/8, $0x0a80003c0a80003c
+GLOBL constants<>(SB), RODATA|NOPTR, $1312

@@ -175,6 +175,7 @@ func TestMisusePanicsBeforeWriting(t *testing.T) {
 			"short partial":     reduce(sum, Pass{Dsts: dsts, Srcs: srcs, Count: 4, Partial: true}),
 			"no type":           reduce(job{typeEnd, Sum, 2}, valid),
 			"no op":             reduce(job{Float16, 0, 2}, valid),
+			"unsupported op":    reduce(job{Float16, Xor, 2}, valid),
 			"no ranks":          reduce(job{Float16, Avg, 0}, valid),
 			"short copy":        func() { Copy([][]byte{dst, dst[:7]}, src, 0) },
 		} {

@@ -3,6 +3,7 @@ package kernels
 import (
 	"encoding/binary"
 	"math"
+	"sort"
 
 	"github.com/x448/float16"
 )
@@ -22,8 +23,42 @@ func putBits(b []byte, t Type, i int, bits uint64) {
 	copy(b[i*t.Size():(i+1)*t.Size()], word[:])
 }
 
+func float8Value(t Type, bits uint64) float64 {
+	sign, exponent, fraction, bias := 1-2*float64(bits>>7&1), int(bits>>2&31), float64(bits&3)/4, 15
+	if t == Float8E4M3 {
+		exponent, fraction, bias = int(bits>>3&15), float64(bits&7)/8, 7
+	}
+	switch {
+	case bits&0x7f == 0x7f, exponent == 31 && fraction != 0:
+		return math.NaN()
+	case exponent == 31:
+		return sign * math.Inf(1)
+	case exponent == 0:
+		return sign * math.Ldexp(fraction, 1-bias)
+	}
+	return sign * math.Ldexp(1+fraction, exponent-bias)
+}
+
+// nearestFloat8 searches the finite values for the one that is closest to x.
+func nearestFloat8(t Type, x float64) uint64 {
+	largest := 0x7b
+	if t == Float8E4M3 {
+		largest = 0x7e
+	}
+	bits := uint64(sort.Search(largest, func(i int) bool {
+		halfway := (float8Value(t, uint64(i)) + float8Value(t, uint64(i+1))) / 2
+		return math.Abs(x) < halfway || math.Abs(x) == halfway && i%2 == 0
+	}))
+	if math.Signbit(x) {
+		bits |= 0x80
+	}
+	return bits
+}
+
 func toFloat(t Type, bits uint64) float64 {
 	switch t {
+	case Float8E4M3, Float8E5M2:
+		return float8Value(t, bits)
 	case Float16:
 		return float64(float16.Frombits(uint16(bits)).Float32())
 	case BFloat16:
@@ -39,6 +74,8 @@ func fromFloat(t Type, x float64) uint64 {
 	switch {
 	case math.IsNaN(x):
 		return 1<<(8*t.Size()-1) - 1
+	case t.Size() == 1:
+		return nearestFloat8(t, x)
 	case t == Float16:
 		return uint64(float16.Fromfloat32(float32(x)).Bits())
 	case t == BFloat16:
@@ -71,11 +108,16 @@ func (j job) reference(p *Pass) []byte {
 	out := j.typeIf(p.Partial)
 	want := make([]byte, p.Count*out.Size())
 	for i := range p.Count {
-		if j.t.Float() {
-			putBits(want, out, i, fromFloat(out, j.referenceFloat(p, i)))
-		} else {
+		if !j.t.Float() {
 			putBits(want, out, i, j.referenceInteger(p, i))
+			continue
 		}
+		x := j.referenceFloat(p, i)
+		bits := fromFloat(out, x)
+		if out == Float8E5M2 && math.IsInf(x, 0) && (j.op == Min || j.op == Max) {
+			bits++ // from the largest finite value to infinity
+		}
+		putBits(want, out, i, bits)
 	}
 	return want
 }
@@ -91,7 +133,7 @@ func (j job) referenceFloat(p *Pass, i int) (acc float64) {
 	for s, src := range p.Srcs {
 		t := j.typeIf(s < p.Wide)
 		x := toFloat(t, getBits(src, t, i))
-		if s >= p.Wide {
+		if s >= p.Wide && scale != 1 {
 			x = round(x * scale)
 		}
 		switch {
@@ -111,6 +153,9 @@ func (j job) referenceFloat(p *Pass, i int) (acc float64) {
 	}
 	if j.op == Avg && !p.Partial {
 		acc = round(acc / (float64(j.ranks) * scale))
+	}
+	if j.op.Kind() == Scaled && !p.Partial {
+		acc = round(acc * round(j.op.Factor()))
 	}
 	return acc
 }
@@ -135,6 +180,12 @@ func (j job) referenceInteger(p *Pass, i int) (acc uint64) {
 			acc *= x
 		case j.op == Sum, j.op == Avg:
 			acc += x
+		case j.op == And:
+			acc &= x
+		case j.op == Or:
+			acc |= x
+		case j.op == Xor:
+			acc ^= x
 		}
 	}
 	switch {

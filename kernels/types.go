@@ -19,15 +19,29 @@ const (
 	BFloat16
 	Float32
 	Float64
+	Float8E4M3
+	Float8E5M2
 	typeEnd
 )
 
 var typeNames = [typeEnd]string{
 	"", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",
-	"float16", "bfloat16", "float32", "float64",
+	"float16", "bfloat16", "float32", "float64", "float8e4m3", "float8e5m2",
 }
 
-var typeSizes = [typeEnd]uint8{0, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8}
+var typeSizes = [typeEnd]uint8{0, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1}
+
+// Types lists the element types.
+func Types() []Type { return upTo(typeEnd) }
+
+// upTo lists the values from 1 that are less than end.
+func upTo[T Type | Op](end T) []T {
+	all := make([]T, end-1)
+	for i := range all {
+		all[i] = T(i + 1)
+	}
+	return all
+}
 
 // Valid reports whether t is one of the element types.
 func (t Type) Valid() bool { return t > 0 && t < typeEnd }
@@ -51,42 +65,4 @@ func (t Type) String() string {
 		return "type(" + strconv.Itoa(int(t)) + ")"
 	}
 	return typeNames[t]
-}
-
-// Op is a reduction. The zero value is not one.
-type Op uint8
-
-// The reductions.
-const (
-	Sum Op = iota + 1
-	Prod
-	Min
-	Max
-	Avg
-	opEnd
-)
-
-var opNames = [opEnd]string{"", "sum", "prod", "min", "max", "avg"}
-
-// Valid reports whether op is one of the reductions.
-func (op Op) Valid() bool { return op > 0 && op < opEnd }
-
-func (op Op) String() string {
-	if !op.Valid() {
-		return "op(" + strconv.Itoa(int(op)) + ")"
-	}
-	return opNames[op]
-}
-
-// Accumulator returns the type in which partial results are held and sent.
-func Accumulator(t Type, op Op) Type {
-	switch {
-	case op == Min || op == Max:
-		return t
-	case t == Float16 || t == BFloat16:
-		return Float32
-	case op == Avg && t.Size() < 8 && !t.Float():
-		return Int64
-	}
-	return t
 }

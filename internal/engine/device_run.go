@@ -38,7 +38,7 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 		a = r.lines
 		threads = min(threads, (max(c.Shape.ChunkLen*c.Type.Size()/8, int(a.MaxOperands))+warp-1)/warp*warp+warp)
 	}
-	a.Tag, a.Type, a.Op = c.Tag, uint32(c.Type), uint32(c.Op)
+	a.Tag, a.Type, a.Op, a.Factor = c.Tag, uint32(c.Type), uint32(c.Op.Kind()), c.Op.Factor()
 	a.Count, a.BlockLen, a.ChunkLen = uint64(c.Shape.Count), uint64(c.Shape.BlockLen), uint32(c.Shape.ChunkLen)
 	a.Rounds = uint64((c.Shape.Chunks() + lanes - 1) / lanes)
 	a.Size, a.WideSize, a.Scale = uint32(c.Type.Size()), uint32(kernels.Accumulator(c.Type, c.Op).Size()), 1

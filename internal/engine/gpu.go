@@ -46,8 +46,11 @@ func OpenGPU(ordinal int) (*GPU, error) {
 		return nil, fmt.Errorf("loading the kernels, which need a driver for CUDA 12 or later: %w", err)
 	}
 	g := &GPU{Device: device, ResidentBlocks: math.MaxInt, functions: map[string]cuda.Function{}}
-	for t := kernels.Int8; t.Valid(); t++ {
-		for op := kernels.Sum; op.Valid(); op++ {
+	for _, t := range kernels.Types() {
+		for _, op := range kernels.Ops() {
+			if !kernels.Supports(t, op) {
+				continue
+			}
 			for _, lines := range []bool{false, true} {
 				if err := g.load(module, gpu.KernelName(t, op, lines)); err != nil {
 					return nil, err

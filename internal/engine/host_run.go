@@ -155,7 +155,8 @@ func (h *Host) step(c *HostCall, s *hostStep, offset, n int) (err error) {
 			}
 		}
 	}
-	if s.kind == plan.Reduce {
+	// A lone rank's plan is a copy, which a scaled sum must still multiply.
+	if s.kind == plan.Reduce || h.Size == 1 && c.Op.Kind() == kernels.Scaled {
 		c.reducer.Reduce(p)
 	} else {
 		kernels.Copy(dsts, srcs[0], streamed)

@@ -7,8 +7,8 @@ import (
 
 func (m *machine) floatKernel(e element, op string) kernel {
 	if op == "min" || op == "max" {
-		if e.size == 2 {
-			return m.halfExtreme(e, op)
+		if e.size <= 2 {
+			return m.shortExtreme(e, op)
 		}
 		return m.floatExtreme(e.size, op)
 	}
@@ -19,11 +19,16 @@ func (m *machine) floatKernel(e element, op string) kernel {
 	case op == "prod":
 		k.combine = binary(floatMultiply(k.accSize))
 	case op == "avg":
-		k.average = m.floatDivide(k.accSize)
+		k.finish = m.floatDivide(k.accSize)
+	case op == "scaled":
+		factor := m.floatOperand(k.accSize)
+		k.finish = each(func(acc vector) { floatMultiply(k.accSize)(factor, acc, acc) })
 	case e.name == "float32":
 		k.hot = true
 	}
 	switch e.name {
+	case "float8e4m3", "float8e5m2":
+		k.enter, k.narrow = m.widenFloat8(e), m.narrowFloat8(e)
 	case "float16":
 		k.enter = func(src operand.Op, dst vector) { asm.VCVTPH2PS(src, dst) }
 		k.narrow = k.leave.then(each(func(acc vector) { // the canonical NaN stays canonical
@@ -77,21 +82,28 @@ func (m *machine) replaceNaN(size int, bits uint64) step {
 	}
 }
 
-func floatAvgField(name string) operand.Mem { return reducerField("floatAvg+floatAvg_" + name) }
+func finishField(name string) operand.Mem { return reducerField("floatFinish+floatFinish_" + name) }
+
+// floatOperand returns a new register with the Reducer's divisor or factor in every lane.
+func (m *machine) floatOperand(size int) vector {
+	v := m.broadcast(finishField("operand"))
+	if x := low(v, 16); size == 4 {
+		asm.VCVTSD2SS(x, x, x)
+		asm.VBROADCASTSS(x, v)
+	}
+	return v
+}
 
 // floatDivide divides by the Reducer's divisor, or multiplies if it has a reciprocal.
 func (m *machine) floatDivide(size int) step {
-	divisor, reciprocal := m.broadcast(floatAvgField("divisor")), m.allocate()
-	asm.VBROADCASTSS(floatAvgField("reciprocal"), reciprocal)
-	if x := low(divisor, 16); size == 4 {
-		asm.VCVTSD2SS(x, x, x)
-		asm.VBROADCASTSS(x, divisor)
-	} else {
+	divisor, reciprocal := m.floatOperand(size), m.allocate()
+	asm.VBROADCASTSS(finishField("reciprocal"), reciprocal)
+	if size == 8 {
 		asm.VCVTPS2PD(low(reciprocal, m.bytes/2), reciprocal)
 	}
 	return func(accs []vector) {
 		divide, done := m.newLabel("divide"), m.newLabel("divided")
-		asm.CMPL(floatAvgField("reciprocal"), operand.U8(0))
+		asm.CMPL(finishField("reciprocal"), operand.U8(0))
 		asm.JEQ(divide)
 		for _, acc := range accs {
 			floatMultiply(size)(reciprocal, acc, acc)
@@ -111,7 +123,7 @@ func (m *machine) widenBFloat16(scaled bool) func(operand.Op, vector) {
 		return spread
 	}
 	scale := m.allocate()
-	asm.VBROADCASTSS(floatAvgField("scale"), scale)
+	asm.VBROADCASTSS(finishField("scale"), scale)
 	return func(src operand.Op, dst vector) {
 		spread(src, dst)
 		asm.VMULPS(scale, dst, dst)
@@ -190,36 +202,45 @@ func (m *machine) floatExtreme(size int, op string) kernel {
 	return k
 }
 
-// halfExtreme is min or max of 16-bit floats, compared as int16 keys. Inverting
-// the magnitude of negative numbers puts them in order, with NaNs at both ends.
-// An offset then wraps the NaNs of the losing end round to the winning one.
-func (m *machine) halfExtreme(e element, op string) kernel {
-	nansPerSign := uint64(1)<<e.fraction - 1
-	offset := m.constant(2, nansPerSign)
-	nan, infinity := m.constant(2, 0x7fff), m.constant(2, 0x7fff-nansPerSign)
-	wrap, unwrap := asm.VPADDW, asm.VPSUBW
+// shortExtreme is min or max of 8- or 16-bit floats, compared as signed keys.
+// Inverting the magnitude of negative numbers puts them in order, with NaNs at
+// both ends. An offset then wraps the NaNs of the losing end round to the winning one.
+func (m *machine) shortExtreme(e element, op string) kernel {
+	size, nansPerSign := e.size, uint64(1)<<e.fraction-1
+	if e.e4m3() {
+		nansPerSign = 1
+	}
+	offset := m.constant(size, nansPerSign)
+	nan, lastNumber := m.constant(size, signBit(size)-1), m.constant(size, signBit(size)-1-nansPerSign)
+	wrap, unwrap := bySize{1: asm.VPADDB, 2: asm.VPADDW}[size], bySize{1: asm.VPSUBB, 2: asm.VPSUBW}[size]
+	greater := bySize{1: asm.VPCMPGTB, 2: asm.VPCMPGTW}[size]
 	if op == "max" {
 		wrap, unwrap = unwrap, wrap
 	}
 	invertNegative := func(x operand.Op, dst vector) {
 		flips := m.temps[0]
-		asm.VPSRAW(operand.U8(15), x, flips)
-		asm.VANDPS(nan, flips, flips)
+		if size == 1 { // bytes have no shift, but a shuffle gives 0 for a negative index
+			asm.VPSHUFB(x, nan, flips)
+			asm.VXORPS(nan, flips, flips)
+		} else {
+			asm.VPSRAW(operand.U8(15), x, flips)
+			asm.VANDPS(nan, flips, flips)
+		}
 		asm.VXORPS(flips, x, dst)
 	}
 	return kernel{
-		size: 2, accSize: 2,
+		size: size, accSize: size,
 		enter: func(src operand.Op, dst vector) {
 			invertNegative(inRegister(src, dst), dst)
 			wrap(offset, dst, dst)
 		},
-		combine: binary(extreme(op, 2, true)),
+		combine: binary(extreme(op, size, true)),
 		leave: each(func(acc vector) {
 			magnitude := m.temps[1]
 			unwrap(offset, acc, acc)
 			invertNegative(acc, acc)
 			asm.VANDPS(nan, acc, magnitude)
-			m.replaceWhere(2, acc, nan, func(isNaN operand.Op) { asm.VPCMPGTW(infinity, magnitude, isNaN) })
+			m.replaceWhere(size, acc, nan, func(isNaN operand.Op) { greater(lastNumber, magnitude, isNaN) })
 		}),
 	}
 }

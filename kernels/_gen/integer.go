@@ -9,9 +9,11 @@ func (m *machine) integerKernel(e element, op string) kernel {
 		k.combine = binary(bySize{1: asm.VPADDB, 2: asm.VPADDW, 4: asm.VPADDD, 8: asm.VPADDQ}[e.size])
 	case op == "prod":
 		k.combine = m.multiply(e.size)
+	case bitwise(op) != nil:
+		k.combine = binary(bitwise(op))
 	case op == "avg":
 		k.accSize, k.combine = 8, binary(asm.VPADDQ)
-		k.average = each(m.divide(e.signed || e.size < 8))
+		k.finish = each(m.divide(e.signed || e.size < 8))
 		if e.size < 8 {
 			k.enter, k.narrow = extend(e), each(m.truncate(e.size))
 		}
@@ -24,6 +26,11 @@ func (m *machine) integerKernel(e element, op string) kernel {
 		k.combine = binary(extreme(op, e.size, e.signed))
 	}
 	return k
+}
+
+// bitwise returns the instruction for and, or or xor, and nil for other reductions.
+func bitwise(op string) instruction {
+	return map[string]instruction{"and": asm.VANDPS, "or": asm.VORPS, "xor": asm.VXORPS}[op]
 }
 
 // extreme returns the instruction for min or max.

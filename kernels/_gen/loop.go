@@ -40,8 +40,8 @@ type kernel struct {
 	// already. src is memory or the low part of dst.
 	enter   func(src operand.Op, dst vector)
 	combine func(x operand.Op, acc vector)
-	// average, if not nil, starts finishing a result.
-	average step
+	// finish, if not nil, averages or scales a result that is not partial.
+	finish step
 	// narrow packs finished elements into the low bytes; nil if size is accSize.
 	narrow step
 	// leave, if not nil, readies for memory the accumulators that were not narrowed.
@@ -169,12 +169,12 @@ func (l *loop) emitMasked() {
 // leaves scratch alone.
 func (l *loop) emitRound() {
 	l.emitSources()
-	if l.average != nil || l.widens() {
+	if l.finish != nil || l.widens() {
 		asm.CMPB(passField("Partial"), operand.U8(0))
 		asm.JNE(l.ref("leave"))
 	}
-	if l.average != nil {
-		l.average(l.accs)
+	if l.finish != nil {
+		l.finish(l.accs)
 	}
 	if l.widens() {
 		l.narrow(l.accs)

@@ -1,7 +1,7 @@
 // Command _gen writes the amd64 assembly of package kernels.
 //
 // Every kernel is the one loop of loop.go around a few operations from
-// integer.go or float.go. The assembly has a single entry point, which jumps
+// integer.go, float.go or float8.go. The assembly has a single entry point, which jumps
 // through a table of kernels.
 package main
 
@@ -39,8 +39,9 @@ var (
 		{"int8", 1, true, 0}, {"uint8", 1, false, 0}, {"int16", 2, true, 0}, {"uint16", 2, false, 0},
 		{"int32", 4, true, 0}, {"uint32", 4, false, 0}, {"int64", 8, true, 0}, {"uint64", 8, false, 0},
 		{"float16", 2, true, 10}, {"bfloat16", 2, true, 7}, {"float32", 4, true, 23}, {"float64", 8, true, 52},
+		{"float8e4m3", 1, true, 3}, {"float8e5m2", 1, true, 2},
 	}
-	reductions = []string{"sum", "prod", "min", "max", "avg"}
+	reductions = []string{"sum", "prod", "min", "max", "avg", "and", "or", "xor", "scaled"}
 )
 
 // asm collects the file.
@@ -121,12 +122,8 @@ func emitKernels() (table []string) {
 	for _, t := range tiers {
 		for _, e := range elements {
 			for _, op := range reductions {
-				name := e.name
-				if e.fraction == 0 && (op == "sum" || op == "prod") { // wrapping ignores the sign
-					name = fmt.Sprintf("uint%d", 8*e.size)
-				}
-				name = fmt.Sprintf("%s_%s_%s<>", op, name, t.name)
-				if !written[name] {
+				name := kernelName(t, e, op)
+				if name != "" && !written[name] {
 					written[name] = true
 					emitKernel(name, t, e, op)
 				}
@@ -137,11 +134,27 @@ func emitKernels() (table []string) {
 	return table
 }
 
+// kernelName is empty if op does not support e.
+func kernelName(t tier, e element, op string) string {
+	name, integer, isBitwise := e.name, e.fraction == 0, bitwise(op) != nil
+	switch {
+	case integer && op == "scaled", !integer && isBitwise:
+		return ""
+	case integer && (op == "sum" || op == "prod" || isBitwise): // these ignore the sign
+		name = fmt.Sprintf("uint%d", 8*e.size)
+	}
+	return fmt.Sprintf("%s_%s_%s<>", op, name, t.name)
+}
+
 func emitTable(kernels []string) {
 	asm.StaticGlobal("kernels")
 	asm.DataAttributes(attr.RODATA | attr.NOPTR)
 	for _, name := range kernels {
-		asm.AppendDatum(address{function: name})
+		if name == "" {
+			asm.AppendDatum(operand.U64(0))
+		} else {
+			asm.AppendDatum(address{function: name})
+		}
 	}
 }
 

@@ -84,11 +84,18 @@ func (m *machine) constant(size int, value uint64) vector {
 }
 
 // repeated returns a constant word with value in every lane of the given size.
-func repeated(size int, value uint64) operand.Mem {
+func repeated(size int, value uint64) operand.Mem { return intern(fillWord(size, value)) }
+
+// inMemory is constant, for a kernel that is short of registers.
+func (m *machine) inMemory(size int, value uint64) operand.Mem {
+	return intern(slices.Repeat([]uint64{fillWord(size, value)}, m.bytes/8)...)
+}
+
+func fillWord(size int, value uint64) uint64 {
 	for ; size < 8; size *= 2 {
 		value |= value << (8 * size)
 	}
-	return intern(value)
+	return value
 }
 
 // table returns a new register of 16-bit lanes, each set to lane of its position.

@@ -64,15 +64,17 @@ template <class Op, bool IN_LINES> INLINE void run(const Args& a) {
 
 // KernelName in kernels.go gives these names.
 #define KERNELS(name, Op) KERNEL(bulk_##name, Op, false) KERNEL(lines_##name, Op, true)
-#define INTEGER(bits)                       \
-  KERNELS(sum_int##bits, IntSum<u##bits>)   \
-  KERNELS(prod_int##bits, IntProd<u##bits>) \
-  KERNELS(avg_int##bits, IntAvg<u##bits>)   \
+#define INTEGER(bits)                          \
+  KERNELS(sum_int##bits, IntSum<u##bits>)      \
+  KERNELS(prod_int##bits, IntProd<u##bits>)    \
+  KERNELS(avg_int##bits, IntAvg<u##bits>)      \
+  KERNELS(bitwise_int##bits, Bitwise<u##bits>) \
   KERNELS(extreme_int##bits, IntExtreme<u##bits>)
 #define FLOAT(name, Format) KERNELS(sum_##name, FloatSum<Format>) KERNELS(prod_##name, FloatProd<Format>)
 
 INTEGER(8) INTEGER(16) INTEGER(32) INTEGER(64)
-FLOAT(float16, Half) FLOAT(bfloat16, Brain) FLOAT(float32, Single) FLOAT(float64, Double)
+FLOAT(float8, Quarter) FLOAT(float16, Half) FLOAT(bfloat16, Brain) FLOAT(float32, Single) FLOAT(float64, Double)
+KERNELS(extreme_float8, FloatExtreme<u8>)
 KERNELS(extreme_float16, FloatExtreme<u16>)
 KERNELS(extreme_float32, FloatExtreme<u32>)
 KERNELS(extreme_float64, FloatExtreme<u64>)

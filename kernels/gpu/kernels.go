@@ -28,7 +28,8 @@ var Image []byte
 // Threads is the size of a thread block.
 const Threads = 512
 
-// KernelName returns the kernel for a reduction, with messages in lines or in bulk.
+// KernelName returns the kernel for a reduction that supports t, with messages
+// in lines or in bulk.
 func KernelName(t kernels.Type, op kernels.Op, lines bool) string {
 	protocol, class, element := "bulk", op.String(), t.String()
 	if lines {
@@ -37,11 +38,16 @@ func KernelName(t kernels.Type, op kernels.Op, lines bool) string {
 	switch {
 	case op == kernels.Min || op == kernels.Max:
 		class, element = "extreme", fmt.Sprint("float", 8*t.Size())
-	case op == kernels.Avg && t.Float():
+	case op == kernels.Avg && t.Float(), op.Kind() == kernels.Scaled:
 		class = "sum"
+	case op.Bitwise():
+		class = "bitwise"
 	}
-	if !t.Float() {
+	switch {
+	case !t.Float():
 		element = fmt.Sprint("int", 8*t.Size())
+	case t.Size() == 1:
+		element = "float8"
 	}
 	return protocol + "_" + class + "_" + element
 }

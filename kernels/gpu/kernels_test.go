@@ -25,7 +25,7 @@ func TestImageIsCurrent(t *testing.T) {
 
 // layout.cuh asserts the same sizes.
 func TestLayoutSizes(t *testing.T) {
-	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 184 || link != LinkBytes {
+	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 192 || link != LinkBytes {
 		t.Errorf("Args has %d bytes and Link %d", args, link)
 	}
 }

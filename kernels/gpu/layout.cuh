@@ -16,8 +16,9 @@ enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
 enum : u32 { NO_BUFFER, INPUT, OUTPUT };                       // Operand::buffer
 enum : u32 { ABORTED = 1, MISMATCH, OVERLAP };                 // Status::fault
 enum : u64 { ABORT = 1, ABANDON = 2 };                         // Status::abort
-enum : u32 { INT8 = 1, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
-enum : u32 { SUM = 1, PROD, MIN, MAX, AVG };
+enum : u32 { INT8 = 1, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64 };
+enum : u32 { FLOAT16 = UINT64 + 1, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2 };
+enum : u32 { SUM = 1, PROD, MIN, MAX, AVG, AND, OR, XOR, SCALED };
 
 struct Header {
   u64 tag, length;  // each above the low byte of the message's number
@@ -99,6 +100,7 @@ struct Args {
   u32 type, op, ranks, size, wide_size;
   float scale;
   u32 only_step;
+  double factor;
 };
 
-static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 184, "layout.go differs");
+static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 192, "layout.go differs");

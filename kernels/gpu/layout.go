@@ -33,7 +33,8 @@ type Args struct {
 	Type, Op, Ranks           uint32
 	Size, WideSize            uint32 // bytes in an element and in a partial result
 	Scale                     float32
-	OnlyStep                  uint32 // if not 0, run step OnlyStep-1 of FirstRound and no more
+	OnlyStep                  uint32  // if not 0, run step OnlyStep-1 of FirstRound and no more
+	Factor                    float64 // of a scaled sum, whose Op is kernels.Scaled
 }
 
 // Args.Flags.

@@ -12,8 +12,8 @@ import (
 )
 
 func eachTypeAndOp(visit func(comm.DataType, comm.Op)) {
-	for typ := comm.TypeInt8; typ.Valid(); typ++ {
-		for op := comm.Sum; op.Valid(); op++ {
+	for typ := comm.TypeInt8; typ <= comm.TypeFloat64; typ++ {
+		for op := comm.Sum; op <= comm.Avg; op++ {
 			visit(typ, op)
 		}
 	}

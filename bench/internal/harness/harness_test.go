@@ -126,7 +126,7 @@ func TestLayoutOfParts(t *testing.T) {
 func TestRepeatsInPlaceDoNotDrift(t *testing.T) {
 	const bytes = 256
 	onBothMemories(t, Job{Ranks: 2, Bytes: bytes}, func(t *testing.T, ctx context.Context, r *Rank) error {
-		for op := comm.Sum; op.Valid(); op++ {
+		for op := comm.Sum; op <= comm.Avg; op++ {
 			c := Case{Collective: &AllReduce, Type: comm.TypeFloat32, Op: op, Count: bytes / 4 / 4, InPlace: true}
 			micros, err := r.Time(ctx, c, Method{Warmups: 1, Iterations: 9, Rotate: true, Rewrite: op == comm.Avg})
 			if err != nil {
