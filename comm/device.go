@@ -168,7 +168,7 @@ func (c *Comm) prepareOnDevice(ctx context.Context, sig signature, b Buffer, op 
 			return engine.DeviceCall{}, err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option.ID) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
+	call := engine.Call{Tag: sig.tag(choice.Option.ID) + factorTag(op) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
 	return device.Prepare(g.routes[choice.Option], call, choice.Lanes, choice.Lines), nil
 }
 

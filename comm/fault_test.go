@@ -268,6 +268,21 @@ func TestMismatchShowsBothCalls(t *testing.T) {
 	})
 }
 
+var differentFactors = fault("different factors", func(t trial) error {
+	return t.reduce(t.ctx, few, comm.TypeFloat32, comm.ScaledSum(float64(t.Rank()%2)))
+}, func(_ trial, err error) error {
+	if !errors.Is(err, comm.ErrMismatch) {
+		return fmt.Errorf("want ErrMismatch, got: %w", err)
+	}
+	return nil
+})
+
+func TestDifferentFactorsAreAMismatch(t *testing.T) {
+	eachMemory(t, func(t *testing.T, device bool) {
+		asGoroutines(t, variants(device, transports, nil, differentFactors)...)
+	})
+}
+
 func TestMismatchOfRanksThatNeverMeet(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
 		for i, name := range farMismatches {

@@ -83,7 +83,7 @@ func (c *Comm) prepareOnHost(ctx context.Context, sig signature, b Buffer, op Op
 			return engine.HostCall{}, err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option.ID), Type: b.Type(), Op: op, Shape: choice.Shape}
+	call := engine.Call{Tag: sig.tag(choice.Option.ID) + factorTag(op), Type: b.Type(), Op: op, Shape: choice.Shape}
 	return h.engine.Prepare(h.routes[choice.Option], call), nil
 }
 
