@@ -70,7 +70,10 @@ template <class Op, bool IN_LINES> INLINE void run(const Args& a) {
   KERNELS(avg_int##bits, IntAvg<u##bits>)      \
   KERNELS(bitwise_int##bits, Bitwise<u##bits>) \
   KERNELS(extreme_int##bits, IntExtreme<u##bits>)
-#define FLOAT(name, Format) KERNELS(sum_##name, FloatSum<Format>) KERNELS(prod_##name, FloatProd<Format>)
+#define FLOAT(name, Format)               \
+  KERNELS(sum_##name, FloatSum<Format>)   \
+  KERNELS(prod_##name, FloatProd<Format>) \
+  KERNELS(scaledsum_##name, FloatScaled<Format>)
 
 INTEGER(8) INTEGER(16) INTEGER(32) INTEGER(64)
 FLOAT(float8, Quarter) FLOAT(float16, Half) FLOAT(bfloat16, Brain) FLOAT(float32, Single) FLOAT(float64, Double)

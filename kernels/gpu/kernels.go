@@ -31,14 +31,14 @@ const Threads = 512
 // KernelName returns the kernel for a reduction that supports t, with messages
 // in lines or in bulk.
 func KernelName(t kernels.Type, op kernels.Op, lines bool) string {
-	protocol, class, element := "bulk", op.String(), t.String()
+	protocol, class, element := "bulk", op.Kind().String(), t.String()
 	if lines {
 		protocol = "lines"
 	}
 	switch {
 	case op == kernels.Min || op == kernels.Max:
 		class, element = "extreme", fmt.Sprint("float", 8*t.Size())
-	case op == kernels.Avg && t.Float(), op.Kind() == kernels.Scaled:
+	case op == kernels.Avg && t.Float():
 		class = "sum"
 	case op.Bitwise():
 		class = "bitwise"

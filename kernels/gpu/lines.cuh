@@ -153,7 +153,7 @@ template <class Op> INLINE bool run_round(const Args& a, const Channel& c) {
 #pragma unroll 1
     for (u32 at = 8 * threadIdx.x; at < bytes; at += 8 * blockDim.x) {
       Fetch fetch;
-      if (reduces(a, step)) {
+      if (reduces<Op>(a, step)) {
         if (!gather<Op>(a, c, step, at, fetch.low)) return false;
       } else if (fetch.start(a, first, at), !fetch.finish(a, c, first, at)) {
         return false;

@@ -9,10 +9,6 @@ template <class U> constexpr U SIGN = (U)1 << (8 * sizeof(U) - 1);
 
 INLINE bool is_signed(u32 type) { return type <= UINT64 && type % 2 == 1; }
 
-// reduces says whether a step does arithmetic. A lone rank's plan is a copy,
-// which a scaled sum must still multiply.
-INLINE bool reduces(const Args& a, const Step& step) { return step.kind == REDUCE || (a.ranks == 1 && a.op == SCALED); }
-
 template <class U> struct IntSum {
   using T = U;
   using A = U;
@@ -137,24 +133,46 @@ template <class U, class F> struct Native {
 using Single = Native<u32, float>;
 using Double = Native<u64, double>;
 
-// Sum, Avg and the scaled sum.
-template <class Format> struct FloatSum {
+template <class Format> struct FloatOp {
   using T = typename Format::T;
   using A = typename Format::A;
   Format format;
-  bool divides;
-  A operand;  // the divisor or the factor
-  INLINE FloatSum(const Args& m) : format(m), divides(m.op == AVG), operand(divides ? (A)m.ranks * m.scale : m.op == SCALED ? (A)m.factor : 1) {}
+  INLINE FloatOp(const Args& m) : format(m) {}
   INLINE A widen(T x) const { return format.up(x); }
   INLINE A combine(A a, A b) const { return a + b; }
-  INLINE T finish(A a) const {
-    if (operand != 1) a = divides ? a / operand : a * operand;
-    return a != a ? SIGN<T> - 1 : format.down(a);
+  INLINE T finish(A a) const { return a != a ? SIGN<T> - 1 : format.down(a); }
+};
+
+// Sum and Avg.
+template <class Format> struct FloatSum : FloatOp<Format> {
+  using A = typename Format::A;
+  A divisor;
+  INLINE FloatSum(const Args& m) : FloatOp<Format>(m), divisor(m.op == AVG ? (A)m.ranks * m.scale : 1) {}
+  INLINE auto finish(A a) const {
+    if (divisor != 1) a /= divisor;
+    return FloatOp<Format>::finish(a);
   }
 };
 
-template <class Format> struct FloatProd : FloatSum<Format> {
+// As part of FloatSum, the factor would cost that kernel registers that it lacks.
+template <class Format> struct FloatScaled : FloatOp<Format> {
   using A = typename Format::A;
-  INLINE FloatProd(const Args& m) : FloatSum<Format>(m) {}
+  A factor;
+  INLINE FloatScaled(const Args& m) : FloatOp<Format>(m), factor(m.factor) {}
+  INLINE auto finish(A a) const { return FloatOp<Format>::finish(a * factor); }
+};
+
+template <class Format> struct FloatProd : FloatOp<Format> {
+  using A = typename Format::A;
+  INLINE FloatProd(const Args& m) : FloatOp<Format>(m) {}
   INLINE A combine(A a, A b) const { return a * b; }
 };
+
+template <class Op> constexpr bool SCALES = false;
+template <class Format> constexpr bool SCALES<FloatScaled<Format>> = true;
+
+// reduces says whether a step does arithmetic. A lone rank's plan is a copy,
+// which a scaled sum must still multiply.
+template <class Op> INLINE bool reduces(const Args& a, const Step& step) {
+  return step.kind == REDUCE || (SCALES<Op> && a.ranks == 1);
+}

@@ -54,7 +54,7 @@ template <class Op> INLINE bool run_step(const Args& a, const Channel& c, u32 in
     pass.warp += c.lane * warps, pass.warps *= c.lanes;
     pass.tickets = &((Step*)(a.programs + c.number * a.program_bytes + sizeof(Program)))[index].tickets;
   }
-  if (reduces(a, step)) {
+  if (reduces<Op>(a, step)) {
     pass.run(Op(a));
   } else {
     using Same = IntSum<typename Op::T>;
