@@ -20,28 +20,21 @@ func InOrder(c Collective, rank, size, root int) *Plan {
 	line := chain{rank: rank, last: last, table: Timetable{Period: 1}}
 	switch {
 	case c == AllReduce:
-		line.add(0, 0, &Operand{Local, Output, 0})
+		line.add(0, 0, true)
 	case c == ReduceScatter:
 		p.Blocks, line.table.Period = size, size
 		for block := range size {
-			line.add(block, block, wantedIf(rank == block))
+			line.add(block, block, rank == block)
 		}
 	case root == 0:
 		p.Hops, line.wraps = size, true
-		line.add(0, 0, wantedIf(rank == 0))
+		line.add(0, 0, rank == 0)
 	default:
 		p.Hops -= root
-		line.add(0, root, wantedIf(rank == root))
+		line.add(0, root, rank == root)
 	}
 	p.Channels = []Channel{line.table.Channel()}
 	return p
-}
-
-func wantedIf(wanted bool) *Operand {
-	if wanted {
-		return &Operand{Local, Output, 0}
-	}
-	return nil
 }
 
 // chain builds one rank's timetable. Block b starts at tick b and moves a rank a tick.
@@ -51,16 +44,15 @@ type chain struct {
 	table      Timetable
 }
 
-// add schedules a block whose result goes down to rank lowest. This rank keeps it
-// in kept, unless that is nil.
-func (c *chain) add(block, lowest int, kept *Operand) {
+// add schedules a block whose result goes down to rank lowest. Outputs are one block.
+func (c *chain) add(block, lowest int, keeps bool) {
 	above, below, back := c.rank+1, c.rank-1, 2*c.last-c.rank
 	if c.wraps {
 		above, below, back = c.last, 0, c.last+1
 	}
 	var dsts []Operand
-	if kept != nil {
-		dsts = append(dsts, *kept)
+	if keeps {
+		dsts = append(dsts, Operand{Local, Output, 0})
 	}
 	if below == lowest && c.rank != lowest {
 		dsts = append(dsts, Operand{below, Output, 0})

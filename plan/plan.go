@@ -18,7 +18,8 @@ const Depth = 4
 // Local is the Peer of an operand that lies in the rank's own buffers.
 const Local = -1
 
-// Buffer names one of a call's two buffers. In place they are the same memory.
+// Buffer names one of a call's two buffers. In place they are the same memory,
+// or the shorter is the rank's own block of the longer.
 type Buffer uint8
 
 // The buffers of a call.

@@ -3,6 +3,7 @@ package plan
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // The classes of error that [Verify] returns, for [errors.Is].
@@ -16,8 +17,8 @@ var (
 	// ErrHazard is a chunk that is written while it is in use, or read while it
 	// does not hold what the reader needs.
 	ErrHazard = errors.New("memory hazard")
-	// ErrResult is an output that is not the all-reduce of the inputs, or not
-	// the same bits on all ranks.
+	// ErrResult is an output that is not what the collective makes of the
+	// inputs, or not the same bits on all ranks.
 	ErrResult = errors.New("wrong result")
 	// ErrHops is a Plan.Hops that is not the longest chain of messages.
 	ErrHops = errors.New("wrong hop count")
@@ -34,21 +35,30 @@ const (
 
 // VerifyOptions describes the call that [Verify] imagines.
 type VerifyOptions struct {
+	Collective Collective
+	Root       int
+	// RankOrder demands that inputs are combined from left to right, rank 0's first.
+	RankOrder bool
 	// Exposed reports whether peer can reach one of owner's buffers directly.
-	// In place, the answer for Input holds for both. Nil exposes nothing.
+	// Where the two are the same memory, the answer for Input holds for both.
+	// Nil exposes nothing.
 	Exposed func(owner, peer int, buffer Buffer) bool
 }
 
-// Verify proves that plans, indexed by rank, are a correct all-reduce of the
+// Verify proves that plans, indexed by rank, are a correct collective of the
 // given shape, or names the rank, the step and the fault.
 //
 // It runs the plans on symbols: out of place and in place, with the channels
 // one after another and side by side, with nothing exposed and with
-// opts.Exposed. It proves that
+// opts.Exposed, and in rounds if [Plan.FitsOneRound] holds on all ranks. In place,
+// a buffer of one part is the rank's own block of the other, AllToAll is left out,
+// and copying a chunk onto itself does not write it. It proves that
 //
-//   - the plans follow the rules of the format, and never write Input;
-//   - every output chunk holds every rank's input exactly once, finished once,
-//     and combined in the same order on all ranks;
+//   - the plans follow the rules of the format, never write Input, and touch no
+//     buffer that a rank lacks;
+//   - every output chunk holds the input chunk that belongs there or, in a
+//     reduction, every rank's exactly once, finished once, and combined in the
+//     same order on all ranks;
 //   - both ends of each message agree on its chunk, length and width, and on
 //     whether it is lent or landed;
 //   - queues of [Depth] messages never deadlock and end up empty;
@@ -64,13 +74,22 @@ type VerifyOptions struct {
 // It refuses jobs whose ranks together have more than 4096 channels, 2^21
 // chunks or 2^26 steps to run.
 func Verify(plans []*Plan, shape Shape, opts VerifyOptions) error {
-	if err := checkFormat(plans, shape); err != nil {
+	return verify(plans, shape, call{VerifyOptions: opts})
+}
+
+// VerifyTransfer is [Verify] for a send on rank 0 and its receive on rank 1.
+func VerifyTransfer(send, recv *Plan, shape Shape, exposed func(owner, peer int, buffer Buffer) bool) error {
+	return verify([]*Plan{send, recv}, shape, call{VerifyOptions{Collective: Broadcast, Exposed: exposed}, true})
+}
+
+func verify(plans []*Plan, shape Shape, c call) error {
+	if err := checkFormat(plans, shape, c); err != nil {
 		return err
 	}
 	if err := checkLimits(plans, shape); err != nil {
 		return err
 	}
-	for _, m := range verifyModes(len(plans[0].Channels), opts) {
+	for _, m := range verifyModes(plans, c) {
 		if err := newMachine(plans, shape, m).run(); err != nil {
 			return fmt.Errorf("%w (%v)", err, m)
 		}
@@ -80,34 +99,46 @@ func Verify(plans []*Plan, shape Shape, opts VerifyOptions) error {
 
 // runMode is one way in which an engine may run the plans.
 type runMode struct {
-	VerifyOptions
-	inPlace, sideBySide bool
+	call
+	inPlace, sideBySide, inRounds bool
 }
 
 // verifyModes always begins with nothing exposed, as only messages that are
 // really sent show whether their ends agree.
-func verifyModes(channels int, opts VerifyOptions) []runMode {
-	exposures := []VerifyOptions{{}}
-	if opts.Exposed != nil {
-		exposures = append(exposures, opts)
+func verifyModes(plans []*Plan, c call) []runMode {
+	hidden := c
+	hidden.Exposed = nil
+	exposures, places, several := []call{hidden}, []bool{false}, len(plans[0].Channels) > 1
+	if c.Exposed != nil {
+		exposures = append(exposures, c)
+	}
+	if c.mayAlias(c.Root) {
+		places = append(places, true)
 	}
 	var modes []runMode
 	for _, exposure := range exposures {
-		for _, inPlace := range []bool{false, true} {
-			modes = append(modes, runMode{exposure, inPlace, false})
-			if channels > 1 {
-				modes = append(modes, runMode{exposure, inPlace, true})
+		for _, inPlace := range places {
+			modes = append(modes, runMode{call: exposure, inPlace: inPlace})
+			if several {
+				modes = append(modes, runMode{call: exposure, inPlace: inPlace, sideBySide: true})
 			}
+		}
+	}
+	if !slices.ContainsFunc(plans, func(p *Plan) bool { return !p.FitsOneRound() }) {
+		for _, inPlace := range places {
+			modes = append(modes, runMode{call: hidden, inPlace: inPlace, sideBySide: several, inRounds: true})
 		}
 	}
 	return modes
 }
 
+func (m runMode) aliased(rank int) bool { return m.inPlace && m.mayAlias(rank) }
+
 func (m runMode) exposed(owner, peer int, buffer Buffer) bool {
 	if m.Exposed == nil || buffer == NoBuffer {
 		return false
 	}
-	if m.inPlace {
+	if m.aliased(owner) && !m.Collective.Parted() {
 		buffer = Input
 	}
 	return m.Exposed(owner, peer, buffer)
@@ -120,6 +151,9 @@ func (m runMode) String() string {
 	}
 	if m.sideBySide {
 		s += ", channels side by side"
+	}
+	if m.inRounds {
+		s += ", in rounds"
 	}
 	if m.Exposed != nil {
 		s += ", buffers exposed"

@@ -7,9 +7,14 @@ import (
 )
 
 // checkFormat applies the rules that hold whatever the plans compute.
-func checkFormat(plans []*Plan, shape Shape) error {
-	if len(plans) == 0 {
+func checkFormat(plans []*Plan, shape Shape, call call) error {
+	switch {
+	case len(plans) == 0:
 		return fmt.Errorf("%w: there are no ranks", ErrMalformed)
+	case call.Collective >= Collectives:
+		return fmt.Errorf("%w: there is no collective %d", ErrMalformed, uint8(call.Collective))
+	case call.Root < 0 || call.Root >= len(plans):
+		return fmt.Errorf("%w: root %d is not one of %d ranks", ErrMalformed, call.Root, len(plans))
 	}
 	channelOf := map[int]int{}
 	for rank, p := range plans {
@@ -19,7 +24,7 @@ func checkFormat(plans []*Plan, shape Shape) error {
 		for c, channel := range p.Channels {
 			for i := range channel {
 				step := &channel[i]
-				err := checkStep(step, rank, len(plans), p.Blocks)
+				err := call.checkStep(step, rank, len(plans), p.Blocks)
 				if owner, ok := channelOf[step.Block]; err == nil && ok && owner != c {
 					err = fmt.Errorf("the block belongs to channel %d", owner)
 				}
@@ -30,7 +35,10 @@ func checkFormat(plans []*Plan, shape Shape) error {
 			}
 		}
 	}
-	return checkShape(shape, plans[0].Blocks)
+	if err := checkShape(shape, plans[0].Blocks); err != nil {
+		return err
+	}
+	return call.checkParts(shape, plans[0].Blocks, len(plans))
 }
 
 func checkHeader(p, first *Plan) error {
@@ -60,7 +68,7 @@ func checkShape(s Shape, blocks int) error {
 	return nil
 }
 
-func checkStep(s *Step, rank, size, blocks int) error {
+func (c call) checkStep(s *Step, rank, size, blocks int) error {
 	switch {
 	case s.Block < 0 || s.Block >= blocks:
 		return fmt.Errorf("the plan has %d blocks", blocks)
@@ -68,11 +76,13 @@ func checkStep(s *Step, rank, size, blocks int) error {
 		return errors.New("the lag is negative")
 	case len(s.Srcs) == 0 || len(s.Dsts) == 0:
 		return errors.New("a step needs a source and a destination")
+	case s.Kind == Reduce && !c.Collective.Reduces():
+		return fmt.Errorf("%v does no arithmetic", c.Collective)
 	case s.Wide < 0 || s.Wide > len(s.Srcs):
 		return fmt.Errorf("%d of its %d sources are wide", s.Wide, len(s.Srcs))
 	}
 	for _, operands := range [][]Operand{s.Srcs, s.Dsts} {
-		if err := checkOperands(operands, s.Block, rank, size); err != nil {
+		if err := c.checkOperands(operands, s, rank, size, blocks); err != nil {
 			return err
 		}
 	}
@@ -82,7 +92,7 @@ func checkStep(s *Step, rank, size, blocks int) error {
 	return checkBuffers(s)
 }
 
-func checkOperands(operands []Operand, block, rank, size int) error {
+func (c call) checkOperands(operands []Operand, s *Step, rank, size, blocks int) error {
 	seen := make(map[int]bool, len(operands))
 	for _, o := range operands {
 		switch {
@@ -92,8 +102,10 @@ func checkOperands(operands []Operand, block, rank, size int) error {
 			return fmt.Errorf("%v names a peer twice on one side", o)
 		case o.Buffer > Output || o.Peer == Local && o.Buffer == NoBuffer:
 			return fmt.Errorf("%v names no buffer", o)
-		case o.Buffer != NoBuffer && o.Block != block:
-			return fmt.Errorf("%v is not in the step's block", o)
+		case o.Buffer != NoBuffer:
+			if err := c.checkPlace(o, s, rank, blocks); err != nil {
+				return err
+			}
 		}
 		seen[o.Peer] = true
 	}
@@ -111,9 +123,9 @@ func checkKind(s *Step) error {
 		return errors.New("only a reduce has several sources")
 	case s.Wide != 0 || s.Partial:
 		return errors.New("only a reduce handles partial results")
-	case s.Kind == Lend && (len(s.Dsts) != 1 || src != Operand{Local, Input, s.Block} || dst.Buffer != NoBuffer):
+	case s.Kind == Lend && (len(s.Dsts) != 1 || src != Operand{Local, Input, src.Block} || dst.Buffer != NoBuffer):
 		return errors.New("a lend copies Input to one peer's reduce or copy")
-	case s.Kind == Land && (len(s.Dsts) != 1 || dst != Operand{Local, Output, s.Block} || src.Buffer != NoBuffer):
+	case s.Kind == Land && (len(s.Dsts) != 1 || dst != Operand{Local, Output, dst.Block} || src.Buffer != NoBuffer):
 		return errors.New("a land copies from one peer's reduce or copy to Output")
 	}
 	return nil

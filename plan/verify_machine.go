@@ -37,10 +37,15 @@ type thread struct {
 	// The present step is event, or nil once the channels up to end are done.
 	event
 	end, iteration int
+	// held counts, by sender, the messages that the present round has taken.
+	held map[int]int
 }
 
 func newMachine(plans []*Plan, shape Shape, mode runMode) *machine {
 	channels := len(plans[0].Channels)
+	if mode.inRounds {
+		plans = asRounds(plans)
+	}
 	m := &machine{
 		runMode: mode, algebra: newAlgebra(len(plans)), plans: plans, shape: shape, lanes: 1,
 		queues: map[queueKey][]message{}, cells: make([]cell, len(plans)*plans[0].Blocks*shape.Chunks()),
@@ -49,7 +54,7 @@ func newMachine(plans []*Plan, shape Shape, mode runMode) *machine {
 		m.lanes = channels
 	}
 	for id := range len(plans) * m.lanes {
-		t := &thread{id: id, clock: make([]int32, len(plans)*m.lanes)}
+		t := &thread{id: id, held: map[int]int{}, clock: make([]int32, len(plans)*m.lanes)}
 		t.stepRef = stepRef{rank: id / m.lanes, channel: id % m.lanes, index: -1}
 		t.end = t.channel + channels/m.lanes
 		m.advance(t)
@@ -71,6 +76,7 @@ func (m *machine) advance(t *thread) {
 				}
 			}
 			t.index = 0
+			clear(t.held)
 			if t.iteration++; t.iteration >= m.shape.Chunks()+steps.MaxLag() {
 				break
 			}
@@ -81,7 +87,7 @@ func (m *machine) advance(t *thread) {
 
 func (m *machine) skips(e event) bool {
 	s := e.step
-	return e.chunk >= m.shape.Chunks() || m.shape.Len(s.Block, e.chunk) == 0 ||
+	return e.chunk >= m.shape.Chunks() || !m.inRounds && m.shape.Len(s.Block, e.chunk) == 0 ||
 		s.Kind == Lend && m.exposed(e.rank, s.Dsts[0].Peer, Input) ||
 		s.Kind == Land && m.exposed(e.rank, s.Srcs[0].Peer, Output)
 }
@@ -97,6 +103,11 @@ func (m *machine) partner(t *thread, peer int) int { return peer*m.lanes + t.id%
 // awaited returns the thread that keeps t's step from running, if any, and
 // what t needs from it.
 func (m *machine) awaited(t *thread) (*thread, string) {
+	if m.inRounds && t.index == 0 {
+		if other := m.crowded(t); other != nil {
+			return other, "room for a round in the queue to"
+		}
+	}
 	for _, src := range t.step.Srcs {
 		if from := m.partner(t, src.Peer); m.isMessage(t, src) && len(m.queues[queueKey{from, t.id}]) == 0 {
 			return m.threads[from], "a message from"
@@ -138,6 +149,9 @@ func (m *machine) run() error {
 
 // execute runs a step that waits for nothing.
 func (m *machine) execute(t *thread) error {
+	if m.shape.Len(t.step.Block, t.chunk) == 0 {
+		return m.passEmpty(t)
+	}
 	t.clock[t.id]++
 	now := &access{t.event, t.id, t.clock[t.id]}
 	srcs, err := m.gather(t, now)
@@ -160,7 +174,7 @@ func (m *machine) execute(t *thread) error {
 		if m.isMessage(t, dst) {
 			key := queueKey{t.id, m.partner(t, rank)}
 			m.queues[key] = append(m.queues[key], message{t.event, dst, content, clock})
-		} else if err := m.write(t, now, rank, content); err != nil {
+		} else if err := m.write(t, now, dst, content); err != nil {
 			return err
 		}
 	}
@@ -181,9 +195,9 @@ func (m *machine) gather(t *thread, now *access) (srcs []symbol, err error) {
 	for i, src := range t.step.Srcs {
 		switch {
 		case src.Peer == Local:
-			srcs[i], err = m.read(t, now, t.rank, src.Buffer)
+			srcs[i], err = m.read(t, now, src)
 		case !m.isMessage(t, src):
-			srcs[i], err = m.read(t, now, src.Peer, src.Buffer)
+			srcs[i], err = m.read(t, now, src)
 			srcs[i].hops++
 		}
 		if err != nil {
@@ -198,6 +212,7 @@ func (m *machine) receive(t *thread, i int) (symbol, error) {
 	key := queueKey{m.partner(t, t.step.Srcs[i].Peer), t.id}
 	msg := m.queues[key][0]
 	m.queues[key] = m.queues[key][1:]
+	t.held[key.from]++
 	if why := m.disagreement(msg, t.event, i); why != "" {
 		return symbol{}, t.fault(ErrMessage, "%v comes from %v: %s", t.step.Srcs[i], msg.sender, why)
 	}
@@ -208,14 +223,14 @@ func (m *machine) receive(t *thread, i int) (symbol, error) {
 }
 
 // disagreement says how a message differs from what source i of a step expects.
-// Each step keeps to one block, so this also keeps chunks from being mixed.
+// Except in AllToAll each step keeps to one block, so this also keeps chunks from being mixed.
 func (m *machine) disagreement(msg message, reader event, i int) string {
 	sent, step := msg.sender.step, reader.step
 	got, want := m.shape.Len(sent.Block, msg.sender.chunk), m.shape.Len(step.Block, reader.chunk)
 	switch {
 	case got != want:
 		return fmt.Sprintf("it has %d elements, not %d", got, want)
-	case sent.Block != step.Block || msg.sender.chunk != reader.chunk:
+	case sent.Block != step.Block && m.Collective != AllToAll || msg.sender.chunk != reader.chunk:
 		return "it is another part of the buffer"
 	case msg.content.wide != (i < step.Wide):
 		return "only one end takes it to be wide"
@@ -223,6 +238,8 @@ func (m *machine) disagreement(msg message, reader event, i int) string {
 		return "only one end takes it to be lent"
 	case (step.Kind == Land) != (msg.dst.Buffer == Output):
 		return "only one end takes it to be landed"
+	case sent.Kind == Lend && sent.Srcs[0].Block != step.Srcs[i].Block, step.Kind == Land && step.Dsts[0].Block != msg.dst.Block:
+		return "its ends name different blocks"
 	}
 	return ""
 }

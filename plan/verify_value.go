@@ -8,6 +8,7 @@ import (
 // symbol stands for the contents of a chunk or a message.
 type symbol struct {
 	sum      *sum
+	block    int // of the inputs
 	wide     bool
 	finished bool
 	hops     int
@@ -32,8 +33,16 @@ func newAlgebra(size int) algebra {
 	return a
 }
 
-// input returns a rank's input. In a job of one, that is also the result.
-func (a algebra) input(rank int) symbol { return symbol{sum: &a.inputs[rank]} }
+// input returns a block of a rank's input. In a job of one, that is also the result.
+func (a algebra) input(rank, block int) symbol { return symbol{sum: &a.inputs[rank], block: block} }
+
+// inRankOrder returns the sum of all inputs from left to right.
+func (a algebra) inRankOrder() (s *sum) {
+	for rank := range a.inputs {
+		s, _ = a.add(s, &a.inputs[rank]) // none is counted twice
+	}
+	return s
+}
 
 // missing returns the first rank whose input s lacks, or -1.
 func (a algebra) missing(s *sum) int {
@@ -47,7 +56,7 @@ func (a algebra) missing(s *sum) int {
 
 // reduce returns what a Reduce step makes of its sources.
 func (a algebra) reduce(e event, srcs []symbol) (symbol, error) {
-	result := symbol{wide: e.step.Partial, finished: !e.step.Partial}
+	result := symbol{block: e.step.Block, wide: e.step.Partial, finished: !e.step.Partial}
 	for i, src := range srcs {
 		if src.finished {
 			return symbol{}, e.fault(ErrResult, "%v is already finished", e.step.Srcs[i])

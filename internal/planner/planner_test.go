@@ -47,7 +47,7 @@ func searched(t *testing.T, views []View, networked bool) *Layout {
 
 // randomJob shuffles ranks over hosts of a few kinds: parts of the machines, with
 // ranks on GPUs, sharing GPUs, or on CPUs.
-func randomJob(t *testing.T, random *rand.Rand, machines []*topo.Machine) (*Job, []GPU, Wiring) {
+func randomJob(t *testing.T, random *rand.Rand, machines []*topo.Machine, reproducible bool) (*Job, []GPU, Wiring) {
 	hosts := []int{1, 2, 3, 5, 11}[random.IntN(5)]
 	kinds := make([]*Layout, 1+random.IntN(3))
 	for i := range kinds {
@@ -69,6 +69,7 @@ func randomJob(t *testing.T, random *rand.Rand, machines []*topo.Machine) (*Job,
 		members = append(members, slices.Repeat([]Member{member}, len(dealt(kinds, int(host)).Seats))...)
 	}
 	random.Shuffle(len(members), func(a, b int) { members[a], members[b] = members[b], members[a] })
+	members[len(members)-1].Reproducible = reproducible
 	j, err := NewJob(members)
 	if err != nil {
 		t.Fatal(err)
@@ -90,9 +91,9 @@ func TestRandomJobsGetSoundPlansWithinTheirBounds(t *testing.T) {
 		fixture(t, topotest.Mesh), fixture(t, topotest.Switched), fixture(t, topotest.SlowSlot),
 		topotest.Parse(t, topotest.Host{Switches: 4, GPUs: 8, NICs: 2, GeForce: true}.XML(), topo.Options{}),
 	}
-	for seed := range uint64(40) {
+	for seed := range uint64(30) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			j, gpus, wiring := randomJob(t, rand.New(rand.NewPCG(seed, 0)), machines)
+			j, gpus, wiring := randomJob(t, rand.New(rand.NewPCG(seed, 0)), machines, seed%5 == 0)
 			if seed%2 == 0 {
 				checkPlanner(t, ForDevice(j, gpus, wiring), j.Lanes(gpus))
 			} else {
@@ -105,40 +106,68 @@ func TestRandomJobsGetSoundPlansWithinTheirBounds(t *testing.T) {
 // checkPlanner takes 0 lanes for host memory.
 func checkPlanner(t *testing.T, p *Planner, lanes int) {
 	size, scratch := p.cluster.size, 0
-	peers := map[gpu.Geometry][][]int{}
-	for _, o := range p.Options(plan.AllReduce, 0) {
-		if peers[o.Geometry] == nil {
-			peers[o.Geometry] = make([][]int, size)
-			scratch += o.MaxPeers * o.Geometry.Bytes()
+	peers, ids := map[gpu.Geometry][][]int{}, map[uint64]bool{}
+	for kind := range plan.Collectives {
+		roots := []int{0}
+		if kind.Rooted() {
+			roots = slices.Compact([]int{0, size / 3, size - 1})
 		}
-		plans := make([]*plan.Plan, size)
-		for rank := range plans {
-			plans[rank] = o.Plan(rank)
-			if !o.deep && !plans[rank].FitsOneRound() {
-				t.Fatalf("%s may use lines, but is too deep for them on rank %d", o.Name, rank)
-			}
-			all := slices.Concat(peers[o.Geometry][rank], plans[rank].Peers())
-			slices.Sort(all)
-			if peers[o.Geometry][rank] = slices.Compact(all); len(peers[o.Geometry][rank]) > o.MaxPeers {
-				t.Fatalf("%s gives rank %d %d peers, over the bound of %d", o.Name, rank, len(peers[o.Geometry][rank]), o.MaxPeers)
-			}
-		}
-		if first := plans[0]; first.Name != o.Name || first.Blocks != o.blocks || len(first.Channels) != o.channels {
-			t.Fatalf("%s has %d blocks in %d channels, but %s was priced with %d in %d",
-				first.Name, first.Blocks, len(first.Channels), o.Name, o.blocks, o.channels)
-		}
-		if err := plan.Verify(plans, plan.NewShape(o.blocks, o.blocks, 1, 1), plan.VerifyOptions{}); err != nil {
-			t.Fatalf("%s: %v", o.Name, err)
-		}
-		for count := 1; count < 1<<32; count *= 37 {
-			c := p.Tune(o, &Request{Count: count, Type: kernels.BFloat16, Op: kernels.Sum})
-			if c.Shape.ChunkLen < 1 || 2*c.Shape.ChunkLen > o.Geometry.SlotBytes || lanes > 0 && c.Lanes*o.channels > min(lanes, o.Geometry.Lanes) {
-				t.Fatalf("%s of %d elements in %d channels: %+v does not fit %+v and %d lanes", o.Name, count, o.channels, c, o.Geometry, lanes)
+		for _, root := range roots {
+			for _, o := range p.Options(kind, root) {
+				if ids[o.ID] {
+					t.Fatalf("%s of %v repeats ID %x", o.Name, kind, o.ID)
+				}
+				if ids[o.ID] = true; peers[o.Geometry] == nil {
+					peers[o.Geometry] = make([][]int, size)
+					scratch += o.MaxPeers * o.Geometry.Bytes()
+				}
+				checkPlans(t, o, plan.VerifyOptions{Collective: kind, Root: root, RankOrder: p.model.Reproducible}, peers[o.Geometry])
+				checkTuning(t, p, o, Request{Collective: kind, Root: root, Type: kernels.BFloat16, Op: kernels.Sum}, lanes)
 			}
 		}
 	}
 	if scratch > p.model.budget {
 		t.Errorf("%d bytes of scratch are over the budget of %d", scratch, p.model.budget)
+	}
+}
+
+// checkPlans adds to each rank's peers.
+func checkPlans(t *testing.T, o *Option, call plan.VerifyOptions, peers [][]int) {
+	name := fmt.Sprintf("%s of %v with root %d", o.Name, call.Collective, call.Root)
+	plans := make([]*plan.Plan, len(peers))
+	for rank := range plans {
+		plans[rank] = o.Plan(rank)
+		if !o.deep && !plans[rank].FitsOneRound() {
+			t.Fatalf("%s may use lines, but is too deep for them on rank %d", name, rank)
+		}
+		if !o.partial && slices.ContainsFunc(plans[rank].Flows(), func(f plan.Flow) bool { return f.Wide > 0 }) {
+			t.Fatalf("%s has no room for the partial results of rank %d", name, rank)
+		}
+		all := slices.Concat(peers[rank], plans[rank].Peers())
+		slices.Sort(all)
+		if peers[rank] = slices.Compact(all); len(peers[rank]) > o.MaxPeers {
+			t.Fatalf("%s gives rank %d %d peers, over the bound of %d", name, rank, len(peers[rank]), o.MaxPeers)
+		}
+	}
+	if first := plans[0]; first.Name != o.Name || first.Blocks != o.blocks || len(first.Channels) != o.channels {
+		t.Fatalf("%s has %d blocks in %d channels, but %s was priced with %d in %d",
+			first.Name, first.Blocks, len(first.Channels), name, o.blocks, o.channels)
+	}
+	if err := plan.Verify(plans, plan.NewShape(o.blocks, o.blocks, 1, 1), call); err != nil {
+		t.Fatalf("%s: %v", name, err)
+	}
+}
+
+func checkTuning(t *testing.T, p *Planner, o *Option, r Request, lanes int) {
+	for count := 1; count < 1<<32; count *= 37 {
+		if r.Count = count; r.Collective.Parted() {
+			r.Count *= p.cluster.size
+		}
+		c := p.Tune(o, &r)
+		if c.Shape.ChunkLen < 1 || 2*c.Shape.ChunkLen > o.Geometry.SlotBytes || lanes > 0 && c.Lanes*o.channels > min(lanes, o.Geometry.Lanes) ||
+			c.Lines && (c.Expose || o.deep) || r.Collective.Parted() && c.Shape.BlockLen != count {
+			t.Fatalf("%s for %+v in %d channels: %+v does not fit %+v and %d lanes", o.Name, r, o.channels, c, o.Geometry, lanes)
+		}
 	}
 }
 
@@ -183,8 +212,13 @@ func TestHostsThatDifferOnlyInNamesAreOneKind(t *testing.T) {
 
 func TestChooseDoesNotAllocate(t *testing.T) {
 	p := imagine(t, fixture(t, topotest.Mesh), 2, nil).Sockets
-	if n := testing.AllocsPerRun(10, func() { p.Choose(&Request{Count: 1 << 20, Type: kernels.Float16, Op: kernels.Avg}) }); n != 0 {
-		t.Errorf("%v allocations", n)
+	for kind := range plan.Collectives {
+		if n := testing.AllocsPerRun(10, func() {
+			p.Choose(&Request{Collective: kind, Root: 3, Count: 1 << 20, Type: kernels.Float16, Op: kernels.Avg})
+			p.Transfer(1<<20, 2)
+		}); n != 0 {
+			t.Errorf("%v: %v allocations", kind, n)
+		}
 	}
 }
 
