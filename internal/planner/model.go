@@ -2,6 +2,7 @@ package planner
 
 import (
 	"math"
+	"slices"
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/kernels/gpu"
@@ -33,8 +34,8 @@ type model struct {
 	chunkBytes int                // the most that stays in cache
 	gated      bool
 	mappable   bool // some ranks may be able to map each other's buffers
-	// mappedShare is how often they are taken to succeed with host memory. Between
-	// processes that depends on who allocated it, which only the rank itself knows.
+	// mappedShare is how often they are taken to succeed over a link that is Mapped.
+	// Between processes that depends on who allocated a buffer, which only its rank knows.
 	mappedShare float64
 }
 
@@ -67,6 +68,11 @@ func (j *Job) sharesMemory() bool {
 	return len(j.Hosts) == 1 && j.Transports&(config.P2P|config.SHM) != 0
 }
 
+// mayMap reports whether some ranks share a host, and some allow one of the transports.
+func (j *Job) mayMap(over config.Transports) bool {
+	return len(j.Hosts) < j.Size() && slices.ContainsFunc(j.Members, func(m Member) bool { return m.Transports&over != 0 })
+}
+
 // staged reports whether some ranks' GPUs are known to talk through host memory.
 func (f *fabric) staged() bool {
 	l := f.wiring[0]
@@ -91,7 +97,7 @@ func newFabric(j *Job, w Wiring, device bool) fabric {
 func ForHost(j *Job, w Wiring) *Planner {
 	m := model{
 		fabric: newFabric(j, w, false), scratch: hostScratch, maxChannels: ring.MaxRings,
-		mappable: len(j.Hosts) < j.Size(), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk,
+		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk,
 	}
 	if j.processes == 1 && j.Transports.Has(config.P2P) {
 		m.mappedShare = 1
@@ -121,6 +127,7 @@ func (f *fabric) hostRates(rank int) plan.Rates {
 				link = f.socket(rank, peer)
 			}
 		}
+		link.Mapped = !f.Overlaid && f.Expected(rank, peer, false) != config.TCP
 		return crowdedLink(link, crowding)
 	}
 	return r
@@ -157,7 +164,7 @@ func (j *Job) Lanes(gpus []GPU) int {
 func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
 	m := model{fabric: newFabric(j, w, true), scratch: deviceScratch, laneBytes: laneBytes, chunkBytes: deviceChunk}
-	m.gated, m.mappable = gated, !gated && len(j.Hosts) < j.Size()
+	m.gated, m.mappable, m.mappedShare = gated, !gated && j.mayMap(config.P2P), 1
 	m.fixed = deviceFixed
 	relayed := len(j.Hosts) > 1 && !j.rdma
 	if relayed || !j.Transports.Has(config.P2P) {

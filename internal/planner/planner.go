@@ -13,8 +13,8 @@ import (
 // alignBytes keeps two ranks from writing one cache line.
 const alignBytes = 128
 
-// On the host, messages of up to eagerBytes are sent without an exchange of
-// offers, and those over exposedBytes never are. In between the price decides.
+// Messages over exposedBytes always follow an exchange of offers, and on the host
+// those up to eagerBytes never do. Otherwise the price decides.
 const (
 	eagerBytes   = 8 << 10
 	exposedBytes = 64 << 10
@@ -45,7 +45,7 @@ type tariff struct {
 	lends            bool // exposed buffers save a copy
 	// By protocol, and by log2 of how much wider partial results are.
 	costs [protocols][4]plan.Cost
-	// On the host: the costs if peers map the buffers, and the seconds that offers take.
+	// The costs of bulk if peers map the buffers, and the seconds that offers take.
 	mapped [4]plan.Cost
 	offers float64
 }
@@ -173,24 +173,22 @@ func (p *Planner) Tune(o *Option, r *Request) Choice {
 			best = c
 		}
 	}
-	mappable, message := o.lends && p.model.mappable, min(r.Count, c.Shape.BlockLen)*size
-	if !p.model.device {
-		if !mappable || message <= exposedBytes {
-			consider(false, false)
+	if p.model.device && widen == 1 && !o.deep {
+		allowed := p.model.protocols(r.Collective)
+		if allowed.Has(config.Lines) {
+			consider(true, false)
 		}
-		if mappable && message > eagerBytes {
-			consider(false, true)
+		if !allowed.Has(config.Bulk) {
+			return best
 		}
-		return best
 	}
 	// What lines cannot carry takes bulk, even against NCCL_PROTO.
-	allowed := p.model.protocols(r.Collective)
-	fits := widen == 1 && !o.deep && allowed.Has(config.Lines)
-	if !fits || allowed.Has(config.Bulk) {
-		consider(false, mappable)
+	mappable, message := o.lends && p.model.mappable, min(r.Count, c.Shape.BlockLen)*size
+	if mappable && (p.model.device || message > eagerBytes) {
+		consider(false, true)
 	}
-	if fits {
-		consider(true, false)
+	if !mappable || message <= exposedBytes {
+		consider(false, false)
 	}
 	return best
 }
@@ -225,8 +223,8 @@ func (p *Planner) tune(c *Choice, size, widen int) {
 	log := bits.Len(uint(widen)) - 1
 	for chunk := longest; chunk == longest || chunk >= shortestChunk; chunk = chunk / 2 &^ (unit - 1) {
 		seconds := o.costs[protocol][log].Seconds(bytes, chunk*c.Lanes)
-		if c.Expose && !p.model.device {
-			seconds += o.offers + float64(p.model.mappedShare*(o.mapped[log].Seconds(bytes, chunk)-seconds))
+		if c.Expose {
+			seconds += o.offers + float64(p.model.mappedShare*(o.mapped[log].Seconds(bytes, chunk*c.Lanes)-seconds))
 		}
 		if seconds += p.model.fixed[protocol]; seconds >= c.Seconds {
 			break

@@ -159,21 +159,25 @@ func (p *Planner) priceRank(o *Option, share *plan.Plan, s *sample, rank int) {
 			costs[log] = cost.Max(costs[log])
 		}
 	}
-	rates := ratesOf(bulk)
-	if raise(&o.costs[bulk], rates, partial); p.model.device {
+	if p.model.device {
 		raise(&o.costs[lines], ratesOf(lines), false) // lines carry no wide results
-		return
 	}
-	// An offer and its return go each way between partners.
-	var latency, messages float64
-	for _, peer := range peers {
-		if l := known[peer]; !p.model.Overlaid && p.model.Expected(s.rank(rank), s.rank(peer), false) != config.TCP {
-			l.Mapped, latency, messages = true, max(latency, l.Latency), messages+l.Message
-			known[peer] = l
-		}
-	}
-	o.offers = max(o.offers, float64(2*latency)+float64(4*messages))
+	rates := ratesOf(bulk)
 	raise(&o.mapped, rates, partial)
+	for _, peer := range peers {
+		l := known[peer]
+		if !l.Remote {
+			// An offer and its return go each way. Between mapped ranks they stand in for two hops.
+			trips := 2
+			if l.Mapped && p.model.device {
+				trips = max(0, trips-share.Hops)
+			}
+			o.offers = max(o.offers, float64(float64(trips)*l.Latency)+float64(float64(4*len(peers))*l.Message))
+		}
+		l.Mapped = false
+		known[peer] = l
+	}
+	raise(&o.costs[bulk], rates, partial)
 }
 
 // coarse drops the last bits of a rate, which depend on whether the processor
