@@ -137,7 +137,7 @@ func (r *rank) check(w *workspace, c call, p placement) error {
 	to, from := dst.buffer(dstAt+guardBytes, c.count, c.dataType), src.buffer(srcAt+guardBytes, c.count, c.dataType)
 	if p.queued && r.Device {
 		q := r.Stream(uintptr(w.stream))
-		err = errors.Join(q.AllReduce(r.ctx, to, from, c.op), q.Wait(r.ctx))
+		err = errors.Join(q.Enqueue(r.ctx, comm.AllReduce(to, from, c.op)), q.Wait(r.ctx))
 	} else {
 		err = r.AllReduce(r.ctx, to, from, c.op)
 	}

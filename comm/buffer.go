@@ -188,32 +188,3 @@ func (b Buffer) memory() string {
 	}
 	return "host"
 }
-
-// checkReduction vets the arguments of a call that reduces src into dst.
-func checkReduction(dst, src Buffer, op Op) error {
-	size, d, s := uintptr(dst.size()), dst.Pointer(), src.Pointer()
-	if dst.about == src.about && dst.count == src.count && dst.valid() && kernels.Supports(dst.Type(), op) && (d == s || d-s >= size && s-d >= size) {
-		return nil
-	}
-	switch {
-	case !dst.valid():
-		return refuse("dst " + dst.whyInvalid())
-	case !src.valid():
-		return refuse("src " + src.whyInvalid())
-	case !op.Valid() && op.Kind() == Scaled:
-		return refuse(fmt.Sprintf("the reduction %v has a factor that is not finite", op))
-	case !op.Valid():
-		return refuse(fmt.Sprintf("the reduction %v is unknown", op))
-	case dst.Type() != src.Type():
-		return refuse(fmt.Sprintf("dst has type %v but src has type %v", dst.Type(), src.Type()))
-	case !kernels.Supports(dst.Type(), op) && op.Bitwise():
-		return refuse(fmt.Sprintf("the reduction %v is for integers, but the elements are %v", op, dst.Type()))
-	case !kernels.Supports(dst.Type(), op):
-		return refuse(fmt.Sprintf("the reduction %v is for floating-point types, but the elements are %v", op, dst.Type()))
-	case dst.count != src.count:
-		return refuse(fmt.Sprintf("dst has length %d but src has length %d", dst.count, src.count))
-	case dst.OnDevice() != src.OnDevice():
-		return refuse(fmt.Sprintf("dst is in %s memory but src is in %s memory", dst.memory(), src.memory()))
-	}
-	return refuse("dst and src overlap in part; they must be the same or apart")
-}

@@ -28,7 +28,13 @@ type Comm struct {
 
 	// busy is held for a call, and by Close for good. It guards host and gpu.
 	busy    atomic.Uint32
+	batch   batch
+	backlog backlog
 	history history
+	// unchecked is the latest call whose return did not show that all ranks had made it alike.
+	unchecked atomic.Uint64
+	// transfers counts the starts and ends of transfers on host memory.
+	transfers atomic.Uint64
 	// lastCall is the last call that every rank is still there for.
 	lastCall atomic.Uint64
 	engines  engine.Rank
@@ -40,6 +46,7 @@ type Comm struct {
 	departed struct {
 		rank int
 		at   time.Time
+		all  map[int]bool
 	}
 	closed bool
 
@@ -72,19 +79,27 @@ func (c *Comm) Size() int {
 // String keeps fmt out of the communicator's insides, which hold the job's secret.
 func (c *Comm) String() string { return fmt.Sprintf("goccl rank %d of %d", c.Rank(), c.Size()) }
 
-// acquire takes the communicator for a call.
-func (c *Comm) acquire(ctx context.Context) error {
+func (c *Comm) usable(ctx context.Context) error {
 	switch {
 	case c == nil || c.size == 0:
 		return errNilComm
 	case ctx == nil:
 		return errNilContext
 	case c.engines.Aborted.Load():
-		return c.Err()
-	case !c.busy.CompareAndSwap(0, 1):
-		return c.whyTaken()
+		return c.awaitBacklog(ctx)
 	}
 	return nil
+}
+
+// acquire takes the communicator for a call.
+func (c *Comm) acquire(ctx context.Context) error {
+	if err := c.usable(ctx); err != nil || c.busy.CompareAndSwap(0, 1) {
+		return err
+	}
+	if err := c.awaitBacklog(ctx); err != nil || c.busy.CompareAndSwap(0, 1) {
+		return err
+	}
+	return c.whyTaken()
 }
 
 func (c *Comm) whyTaken() error {
@@ -97,7 +112,7 @@ func (c *Comm) whyTaken() error {
 func (c *Comm) release() { spin.Publish(&c.busy, 0) }
 
 // begin counts a collective call, which from here on cannot be taken back.
-func (c *Comm) begin(ctx context.Context, sig signature) (seq uint64, err error) {
+func (c *Comm) begin(ctx context.Context, sig *signature) (seq uint64, err error) {
 	// A departure that is heard of just now is left to the watchdog.
 	if seq = c.history.add(sig); seq > c.lastCall.Load() {
 		return seq, c.departure()
@@ -128,6 +143,13 @@ func (c *Comm) Close() error {
 
 	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
 	var err error
+	if done := c.backlog.working(); done != nil {
+		select {
+		case <-done:
+		case <-time.After(closeLimit):
+			err = errors.New("goccl: Close has cancelled calls that were still queued")
+		}
+	}
 	for !c.busy.CompareAndSwap(0, 1) {
 		c.abort(interrupted, ErrClosed)
 		time.Sleep(100 * time.Microsecond)
@@ -144,7 +166,7 @@ func (c *Comm) Close() error {
 	go func() { released <- c.gpu.close() }()
 	patience := time.NewTimer(2 * closeLimit)
 	defer patience.Stop()
-	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.engine.Close())
+	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.close())
 	c.background.Wait()
 	select {
 	case gpuErr := <-released:

@@ -4,39 +4,40 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strconv"
+	"sync"
 	"sync/atomic"
 
-	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/engine"
-	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/kernels/gpu"
 )
 
-// gpuSide is empty until the first device call, so that a job on host memory
-// never starts CUDA.
+// gpuSide does calls on device memory. Unless every rank has named its GPU, it
+// is empty until the first device call, so that a job on host memory never
+// starts CUDA.
 type gpuSide struct {
+	comm    *Comm
 	ordinal atomic.Int64 // -1 until chosen
 	engine  atomic.Pointer[engine.Device]
-	// lastQueued is the number of the latest call that nobody waited for.
-	lastQueued atomic.Uint64
+	ready   chan struct{} // closed once engine is set
 
-	planner  *planner.Planner
-	routes   map[*planner.Option]*engine.DeviceRoute
-	calls    *callCache[engine.DeviceCall]
-	dst, src engine.Memory // of the call in hand
+	planner     *planner.Planner
+	routes      map[*planner.Option]*engine.DeviceRoute
+	calls       *callCache[engine.DeviceCall]
+	allocations allocations
 	// skipped sums up the calls that had no elements, and is part of every tag.
 	skipped uint64
-}
 
-// skip notes a call that launches nothing. Kernels do not count it, so without
-// this a rank that made an extra one would pass for being in step.
-func (g *gpuSide) skip(sig signature, seq uint64) {
-	if g.skipped = signature(g.skipped + sig.hash() + seq).hash(); g.calls != nil {
-		clear(g.calls[:])
-	}
+	transfers []engine.DeviceTransfer
+	pieces    []gpu.Piece
+	scratch   *devmem.Region // for fusion
+
+	// The driver blocks a launch while the stream is full. The watchdog then
+	// looks at the call's context.
+	mu  sync.Mutex
+	ctx context.Context
 }
 
 func (g *gpuSide) close() error {
@@ -47,80 +48,90 @@ func (g *gpuSide) close() error {
 	if device.Tenants != nil {
 		device.Tenants.Leave()
 	}
-	return device.Close()
+	err := device.Close()
+	if g.scratch != nil {
+		err = errors.Join(err, devmem.Free(g.scratch.Ptr))
+	}
+	return err
 }
 
-// openGPU returns the rank's GPU. If none is chosen yet, that is the one given
-// or, for -1, the one that is the rank's turn on its host.
-func (c *Comm) openGPU(ordinal int) (*engine.GPU, error) {
-	count, err := cuda.Count()
-	if err != nil {
-		return nil, err
-	}
-	if ordinal < 0 {
-		for _, ranks := range c.job.Hosts {
-			ordinal = max(ordinal, slices.Index(ranks, c.rank))
-		}
-		ordinal %= count
-	}
-	c.gpu.ordinal.CompareAndSwap(-1, int64(ordinal))
-	if ordinal = int(c.gpu.ordinal.Load()); ordinal >= count {
-		return nil, fmt.Errorf("there is no GPU %d: this process sees %d", ordinal, count)
-	}
-	return engine.OpenGPU(ordinal)
+func (g *gpuSide) setContext(ctx context.Context) {
+	g.mu.Lock()
+	g.ctx = ctx
+	g.mu.Unlock()
 }
 
-// locate vets a device buffer, since a kernel that strays destroys the CUDA context.
-func (c *Comm) locate(m *engine.Memory, name string, b Buffer) (err error) {
-	m.Ptr = cuda.Ptr(b.address)
-	if m.Info, err = cuda.PointerInfo(m.Ptr); err != nil {
-		return fmt.Errorf("%w: %s: %w", ErrArgument, name, err)
-	}
-	anywhere := m.Info.Host || m.Info.Managed
-	switch ordinal := int(c.gpu.ordinal.Load()); {
-	case b.address%uintptr(b.Type().Size()) != 0:
-		return refuse(fmt.Sprintf("%s at %#x is not aligned for %v", name, b.address, b.Type()))
-	case m.Info.Size > 0 && int(m.Ptr-m.Info.Base)+b.size() > m.Info.Size:
-		return refuse(fmt.Sprintf("%s has %d bytes, but its allocation ends after %d", name, b.size(), m.Info.Size-int(m.Ptr-m.Info.Base)))
-	case !anywhere && ordinal >= 0 && m.Info.Ordinal != ordinal:
-		return refuse(fmt.Sprintf("%s is on GPU %d, but rank %d uses GPU %d; see WithDevice", name, m.Info.Ordinal, c.rank, ordinal))
-	case !anywhere && ordinal < 0:
-		c.gpu.ordinal.CompareAndSwap(-1, int64(m.Info.Ordinal))
-	}
-	return nil
-}
-
-// reduceOnDevice blocks if q is nil.
-func (c *Comm) reduceOnDevice(ctx context.Context, dst, src Buffer, op Op, q *Queue) error {
-	if err := c.acquire(ctx); err != nil {
-		return err
-	}
-	defer c.release()
+// runOnDevice blocks if q is nil.
+func (c *Comm) runOnDevice(ctx context.Context, b *batch, q *Queue) error {
 	g := &c.gpu
-	if dst.count > 0 {
-		if err := c.locate(&g.dst, "dst", dst); err != nil {
+	device := g.engine.Load()
+	// A stale description costs only a check, as long as it exposes nothing.
+	g.allocations.forget(q != nil && device != nil && !device.Imports())
+	empty := true
+	for i := range b.calls {
+		k := &b.calls[i]
+		if err := c.checkDevice("dst", &k.dst); err != nil {
 			return err
 		}
-		if g.src = g.dst; src != dst {
-			if err := c.locate(&g.src, "src", src); err != nil {
-				return err
-			}
+		if err := c.checkDevice("src", &k.src); err != nil {
+			return err
 		}
+		empty = empty && b.sigs[i].Count == 0 && !k.kind.twoSided() && k.kind != kindAllToAllV
 	}
-	sig := sign(kindAllReduce, dst, op)
-	seq, err := c.begin(ctx, sig)
-	if q != nil || dst.count == 0 {
-		g.lastQueued.Store(seq)
+	if device == nil && c.size > 2 && !slices.ContainsFunc(b.calls, func(k Call) bool { return !k.kind.twoSided() }) {
+		return refuse("the ranks have yet to learn of each other's GPUs: before a Send or Recv of device memory, " +
+			"join with WithDevice on every rank, or call WarmUpDevice")
 	}
-	if dst.count == 0 {
-		g.skip(sig, seq)
-	} else if err == nil {
-		err = c.runOnDevice(ctx, sig, dst, op, q)
-	}
-	if err == nil || errors.Is(err, ErrArgument) {
-		return err
+	g.setContext(ctx)
+	err := c.launchBatch(ctx, b, q, empty)
+	g.setContext(nil) //nolint:staticcheck // there is no call
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, engine.ErrCapture):
+		return fmt.Errorf("%w: %w", ErrArgument, err)
 	}
 	return c.failOnDevice(ctx, err)
+}
+
+func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) (err error) {
+	g := &c.gpu
+	if empty { // they name no GPU, and need none
+		for i := 0; i < len(b.calls) && err == nil; i++ {
+			err = g.collective(ctx, &b.calls[i], &b.sigs[i])
+		}
+		return err
+	}
+	if g.planner == nil {
+		if err := c.startDeviceFor(ctx, b); err != nil {
+			return err
+		}
+	}
+	device := g.engine.Load()
+	if q == nil {
+		err = device.BeginBlocking(ctx)
+	} else {
+		err = device.Begin(q.stream)
+	}
+	if err == nil {
+		err = c.run(ctx, g, b)
+	}
+	if err == nil {
+		err = device.End(ctx)
+	}
+	return err
+}
+
+// startDeviceFor counts as a call, so that a rank that makes another is found out.
+func (c *Comm) startDeviceFor(ctx context.Context, b *batch) error {
+	sig := b.sigs[0]
+	if len(b.calls) > 1 || sig.Kind == kindSend {
+		sig = signature{Kind: kindWarmUp, Device: true}
+	}
+	if _, err := c.begin(ctx, &sig); err != nil {
+		return err
+	}
+	return c.startDevice(ctx)
 }
 
 // failOnDevice is fail, and then takes the buffers back from all kernels.
@@ -133,98 +144,92 @@ func (c *Comm) failOnDevice(ctx context.Context, err error) error {
 	return err
 }
 
-func (c *Comm) runOnDevice(ctx context.Context, sig signature, b Buffer, op Op, q *Queue) (err error) {
-	g := &c.gpu
-	if g.planner == nil {
-		if err := c.startDevice(ctx); err != nil {
-			return err
-		}
-	}
-	device := g.engine.Load()
-	cached, call := g.calls.place(sig)
-	if *cached != sig || call.Op != op {
-		if *call, err = c.prepareOnDevice(ctx, sig, b, op); err != nil {
-			return err
-		}
-		*cached = sig
-	}
-	if q == nil {
-		return device.Run(ctx, call, &g.dst, &g.src)
-	}
-	err = device.Enqueue(ctx, call, &g.dst, &g.src, q.stream)
-	if errors.Is(err, engine.ErrCapture) {
-		return fmt.Errorf("%w: %w", ErrArgument, err)
-	}
-	return err
+func (g *gpuSide) collective(ctx context.Context, k *Call, sig *signature) error {
+	dst, src := g.allocations.memory(&k.dst), g.allocations.memory(&k.src)
+	return g.launch(ctx, sig, k.counts, &dst, &src, nil)
 }
 
-func (c *Comm) prepareOnDevice(ctx context.Context, sig signature, b Buffer, op Op) (_ engine.DeviceCall, err error) {
-	g, device := &c.gpu, c.gpu.engine.Load()
-	choice := g.planner.Choose(&planner.Request{Count: b.count, Type: b.Type(), Op: op})
-	if g.routes[choice.Option] == nil {
-		option := choice.Option
-		barrier := func(ctx context.Context) error { return c.meet(ctx, question(uint64(sig))) }
-		if g.routes[choice.Option], err = device.Route(ctx, option.Plan(c.rank), option.Geometry, option.MaxPeers, barrier); err != nil {
-			return engine.DeviceCall{}, err
+func (g *gpuSide) launch(ctx context.Context, sig *signature, counts []int, dst, src *engine.Memory, pieces []gpu.Piece) error {
+	seq, err := g.comm.begin(ctx, sig)
+	if err != nil {
+		return err
+	}
+	g.comm.unchecked.Store(seq)
+	if sig.Count == 0 {
+		// Kernels do not count this call, and a rank that made an extra one must not pass for being in step.
+		if g.skipped = mix(g.skipped, sig.hash()+seq); g.calls != nil {
+			clear(g.calls[:])
 		}
-	}
-	call := engine.Call{Tag: sig.tag(choice.Option.ID) + factorTag(op) + g.skipped, Type: b.Type(), Op: op, Shape: choice.Shape}
-	return device.Prepare(g.routes[choice.Option], call, choice.Lanes, choice.Lines), nil
-}
-
-// startDevice has the ranks tell each other of their GPUs.
-func (c *Comm) startDevice(ctx context.Context) error {
-	own, err := c.openGPU(-1)
-	if err != nil {
-		return err
-	}
-	card := planner.GPU{UUID: own.UUID, ResidentBlocks: int32(own.ResidentBlocks), MaxBlocks: int32(c.config.MaxCTAs), MPS: own.MPS}
-	cards, err := c.plane.Gather(ctx, "gpus", hostmem.AsBytes([]planner.GPU{card}))
-	if err != nil {
-		return err
-	}
-	gpus, err := unpack[planner.GPU](cards)
-	if err != nil {
-		return err
-	}
-	o := engine.DeviceOptions{GPU: own, Lanes: c.job.Lanes(gpus), Gated: c.job.Gated(gpus)}
-	if o.Lanes == 0 {
-		return errors.New("more ranks share a GPU than it can run kernels for at once")
-	}
-	o.Broken = func(err error) { _ = c.fail(context.Background(), err) } // the next call returns it
-	wiring, node, err := c.agreeOnGPUs(ctx, own.Device, gpus)
-	if err != nil {
-		return err
-	}
-	o.Node, o.Distant = node, func(peer int) string { return wiring.Distant(c.job, c.rank, peer) }
-	o.Tenants = c.tenants(gpus)
-	device, err := engine.NewDevice(&c.engines, o)
-	if err != nil {
-		return err
-	}
-	g := &c.gpu
-	g.engine.Store(device)
-	g.planner, g.calls = planner.ForDevice(c.job, gpus, wiring), new(callCache[engine.DeviceCall])
-	g.routes = map[*planner.Option]*engine.DeviceRoute{}
-	c.log.Info(fmt.Sprintf("rank %d uses GPU %d", c.rank, own.Ordinal), "name", own.Name, "bus", own.BusID, "blocks", o.Lanes, "gated", o.Gated)
-	return nil
-}
-
-// tenants joins the ranks that share both our process and our GPU, if any do.
-func (c *Comm) tenants(gpus []planner.GPU) *engine.Tenants {
-	var ranks []int
-	for rank, g := range gpus {
-		if g.UUID == gpus[c.rank].UUID && c.job.Members[rank].Process == thisProcess() {
-			ranks = append(ranks, rank)
-		}
-	}
-	if len(ranks) == 1 {
 		return nil
 	}
-	queues, err := strconv.Atoi(os.Getenv("CUDA_DEVICE_MAX_CONNECTIONS"))
-	if err != nil {
-		queues = 8 // the driver's default
+	device, p := g.engine.Load(), g.calls.place(sig)
+	if p.sig != *sig {
+		p.sig = signature{}
+		choice, call := choose(g.planner, sig, counts, &p.bounds)
+		route, err := g.route(ctx, choice.Option, *sig)
+		if err != nil {
+			return err
+		}
+		call.Tag += g.skipped
+		p.sig, p.call = *sig, device.Prepare(route, call, choice.Lanes, choice.Lines)
 	}
-	key := fmt.Sprint(c.job.Members[0].Nonce, ranks[0])
-	return engine.JoinTenants(key, slices.Index(ranks, c.rank), len(ranks), queues)
+	return device.Launch(ctx, &p.call, dst, src, pieces)
+}
+
+func (g *gpuSide) route(ctx context.Context, o *planner.Option, sig signature) (*engine.DeviceRoute, error) {
+	if route := g.routes[o]; route != nil {
+		return route, nil
+	}
+	during := sig
+	barrier := func(ctx context.Context, flag bool) (bool, error) { return g.comm.meet(ctx, &during, flag) }
+	route, err := g.engine.Load().Route(ctx, o.Plan(g.comm.rank), o.Geometry, o.MaxPeers, barrier)
+	g.routes[o] = route
+	return route, err
+}
+
+func (g *gpuSide) fusionBytes() int { return g.planner.FusionBytes() }
+
+func (g *gpuSide) fused(ctx context.Context, calls []Call, sig *signature) (err error) {
+	// A warp copies a piece, so long ones are cut up.
+	const pieceBytes = 4 << 10
+	if g.scratch == nil {
+		if g.scratch, err = devmem.Alloc(g.engine.Load().GPU.Device, g.fusionBytes()); err != nil {
+			return err
+		}
+	}
+	g.pieces = g.pieces[:0]
+	at := 0
+	for i := range calls {
+		k := &calls[i]
+		for from := 0; from < k.src.size(); from += pieceBytes {
+			g.pieces = append(g.pieces, gpu.Piece{
+				Src: uint64(k.src.address) + uint64(from), Dst: uint64(k.dst.address) + uint64(from),
+				Offset: uint64(at + from), Bytes: uint64(min(pieceBytes, k.src.size()-from)),
+			})
+		}
+		at += padded(&k.src)
+	}
+	scratch := engine.Memory{Ptr: g.scratch.Ptr}
+	scratch.Info.Base = scratch.Ptr
+	return g.launch(ctx, sig, nil, &scratch, &scratch, g.pieces)
+}
+
+func (g *gpuSide) transfer(peer int, dst, src Buffer, sig *signature) {
+	g.comm.eachLeg(g.planner, peer, src, sig, func(t engine.Transfer, lanes int, token bool) {
+		leg := engine.DeviceTransfer{Transfer: t, Lanes: lanes}
+		if token {
+			leg.Dst.Ptr, leg.Src.Ptr = g.engine.Load().Tokens()
+		} else {
+			leg.Dst, leg.Src = g.allocations.memory(&dst), g.allocations.memory(&src)
+		}
+		g.transfers = append(g.transfers, leg)
+	})
+}
+
+func (g *gpuSide) flush(ctx context.Context) error {
+	list := g.transfers
+	if g.transfers = list[:0]; len(list) == 0 {
+		return nil
+	}
+	return g.engine.Load().Transfer(ctx, list)
 }

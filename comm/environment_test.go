@@ -39,7 +39,7 @@ func TestEnvironmentForcesTransportAndAlgorithm(t *testing.T) {
 			together(t, comms, func(c *comm.Comm) error {
 				data := []int{1}
 				err := c.AllReduce(ctx, comm.Slice(data), comm.Slice(data), comm.Sum)
-				if route, _ := c.Explain(comm.Slice(data), comm.Sum); data[0] != 2 || !strings.Contains(route.Algorithm, test.algorithm) {
+				if route, _ := c.Explain(comm.AllReduce(comm.Slice(data), comm.Slice(data), comm.Sum)); data[0] != 2 || !strings.Contains(route.Algorithm, test.algorithm) {
 					err = errors.Join(err, fmt.Errorf("%v gave %v", route, data))
 				}
 				return err
@@ -99,7 +99,7 @@ func (r *rank) rejoin(name, value string) ([]string, error) {
 	if err := c.AllReduce(r.ctx, b, b, comm.Sum); err != nil {
 		return nil, err
 	}
-	route, err := c.Explain(b, comm.Sum)
+	route, err := c.Explain(comm.AllReduce(b, b, comm.Sum))
 	return route.Transports, err
 }
 

@@ -17,27 +17,32 @@ type Route struct {
 	Transports []string
 }
 
-// Explain says how an AllReduce of b would run. It involves no other rank. For
-// device memory, the communicator must have made a device call.
-func (c *Comm) Explain(b Buffer, op Op) (Route, error) {
-	if err := checkReduction(b, b, op); err != nil {
-		return Route{}, err
-	}
+// Explain says how a call would run. It involves no other rank. For device
+// memory, the communicator must have made a device call.
+func (c *Comm) Explain(call Call) (Route, error) {
 	if err := c.acquire(context.Background()); err != nil {
 		return Route{}, err
 	}
 	defer c.release()
+	var sig signature
+	if err := c.vet(&call, &sig); err != nil {
+		return Route{}, err
+	}
 	var chooser *planner.Planner
 	var links []engine.Traffic
 	switch {
-	case !b.OnDevice():
-		chooser, links = c.hostPlanner(), c.host.engine.Traffic()
+	case !sig.Device:
+		chooser, links = c.host.planner(), c.host.engine.Traffic()
 	case c.gpu.planner != nil:
 		chooser, links = c.gpu.planner, c.gpu.engine.Load().Links()
 	default:
 		return Route{}, refuse("the ranks' GPUs are unknown until the first device call")
 	}
-	route := Route{Algorithm: chooser.Choose(&planner.Request{Count: max(1, b.count), Type: b.Type(), Op: op}).Option.Name}
+	route := Route{Algorithm: "Send"}
+	if sig.Kind != kindSend && sig.Kind != kindAllToAllV {
+		choice, _ := choose(chooser, &sig, call.counts, new([]int))
+		route.Algorithm = choice.Option.Name
+	}
 	slices.SortFunc(links, func(a, b engine.Traffic) int { return cmp.Compare(a.Transport, b.Transport) })
 	for _, link := range links {
 		route.Transports = append(route.Transports, link.Transport.String())

@@ -30,7 +30,7 @@ func (c *Comm) Traffic(ctx context.Context, device bool) ([]engine.Traffic, erro
 func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, plan.Shape) {
 	p := c.gpu.planner
 	if !device {
-		p = c.hostPlanner()
+		p = c.host.planner()
 	}
 	choice := p.Choose(&planner.Request{Count: count, Type: t, Op: op})
 	return choice.Option.Plan(c.rank), choice.Shape

@@ -68,6 +68,7 @@ func (c *Comm) heardFailure(cause control.Cause) { c.stop(errorOf(cause)) }
 
 func (c *Comm) heardDeparture(rank int, calls uint64) {
 	c.mu.Lock()
+	c.departed.all[rank] = true
 	if calls < c.lastCall.Load() {
 		c.departed.rank, c.departed.at = rank, time.Now()
 		c.lastCall.Store(calls)
@@ -124,7 +125,7 @@ func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {
 	case errors.Is(err, transport.ErrTag) && errors.As(err, &link):
 		cause.Reason = control.Mismatch
 		if cause.Text, _ = c.compare(link.Peer, 0); cause.Text == "" {
-			cause.Text = fmt.Sprintf("rank %d got data of another call from rank %d", c.rank, link.Peer)
+			cause.Text = fmt.Sprintf("rank %d got data from rank %d that was sent by another call, or with another type or length", c.rank, link.Peer)
 		}
 	case errors.As(err, &link):
 		cause.Rank, cause.Text = link.Peer, fmt.Sprintf("its link to rank %d failed: %v", c.rank, link.Err)

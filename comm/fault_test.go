@@ -74,7 +74,7 @@ func (t trial) reduce(ctx context.Context, count int, dataType comm.DataType, op
 		return t.AllReduce(ctx, b, b, op)
 	}
 	q := t.Stream(uintptr(t.memory.stream))
-	_ = q.AllReduce(ctx, b, b, op) // Wait has the error too
+	_ = q.Enqueue(ctx, comm.AllReduce(b, b, op)) // Wait has the error too
 	return q.Wait(ctx)
 }
 

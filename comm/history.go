@@ -10,50 +10,6 @@ import (
 	"github.com/goccl/goccl/internal/spin"
 )
 
-type callKind uint8
-
-const (
-	kindBarrier callKind = iota + 1
-	kindAllReduce
-)
-
-// signature is what all ranks must agree on about a call: its count, below its
-// kind, memory, op and type.
-type signature uint64
-
-const countBits = 49
-
-func sign(kind callKind, b Buffer, op Op) signature {
-	s := signature(kind)<<10 | signature(op.Kind())<<5 | signature(b.Type())
-	if b.OnDevice() {
-		s |= 1 << 9
-	}
-	return s<<countBits | signature(b.count)
-}
-
-func (s signature) String() string {
-	count, rest := uint64(s)&(1<<countBits-1), s>>countBits
-	if callKind(rest>>10) == kindBarrier {
-		return "Barrier"
-	}
-	memory := Buffer{about: about{device: rest>>9&1 != 0}}.memory()
-	return fmt.Sprintf("AllReduce(%v of %d %v in %s memory)", Op(rest>>5&15), count, DataType(rest&31), memory)
-}
-
-// hash spreads a signature's bits over a word. No two signatures share one.
-func (s signature) hash() uint64 {
-	x := uint64(s)
-	x = (x ^ x>>32) * 0xd6e8feb86659fd93
-	x = (x ^ x>>32) * 0xd6e8feb86659fd93
-	return x ^ x>>32
-}
-
-// tag is what a call's messages carry: the signature and the plan.
-func (s signature) tag(option uint64) uint64 { return s.hash() + option }
-
-// factorTag is added to a tag, because a signature has no room for op's factor.
-func factorTag(op Op) uint64 { return signature(op - op.Kind()).hash() }
-
 // run is a series of equal calls, which lasts until the next run starts.
 type run struct {
 	First     uint64
@@ -61,7 +17,7 @@ type run struct {
 }
 
 // keptRuns exceeds the calls that a stream queues before it blocks.
-const keptRuns = 4096
+const keptRuns = 2048
 
 // history is a rank's latest calls, numbered from 1. The calling goroutine
 // writes it; peers ask for it when they have waited long.
@@ -74,12 +30,12 @@ type history struct {
 	next int // runs ever started
 }
 
-func (h *history) add(sig signature) uint64 {
+func (h *history) add(sig *signature) uint64 {
 	seq := h.calls.Load() + 1
-	if sig != h.latest {
-		h.latest = sig
+	if *sig != h.latest {
+		h.latest = *sig
 		h.mu.Lock()
-		h.runs[h.next%keptRuns] = run{seq, sig}
+		h.runs[h.next%keptRuns] = run{seq, *sig}
 		h.next++
 		h.mu.Unlock()
 	}
@@ -137,7 +93,7 @@ func firstDifference(a, b record) (seq uint64, x, y signature, found bool) {
 		case len(b.runs) > 1 && b.runs[1].First <= seq:
 			b.runs = b.runs[1:]
 		case seq > min(a.calls, b.calls):
-			return 0, 0, 0, false
+			return 0, x, y, false
 		case x != y:
 			return seq, x, y, true
 		case len(b.runs) == 1 || len(a.runs) > 1 && a.runs[1].First < b.runs[1].First:
@@ -146,5 +102,5 @@ func firstDifference(a, b record) (seq uint64, x, y signature, found bool) {
 			b.runs = b.runs[1:]
 		}
 	}
-	return 0, 0, 0, false
+	return 0, x, y, false
 }

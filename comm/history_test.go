@@ -11,7 +11,7 @@ import (
 func told(t *testing.T, calls []signature, since int) record {
 	h := new(history)
 	for _, sig := range calls {
-		h.add(sig)
+		h.add(&sig)
 	}
 	r, err := parseRecord(h.answer(question(uint64(since))))
 	if err != nil || r.calls != uint64(len(calls)) {
@@ -25,9 +25,9 @@ func TestFirstDifferenceMatchesAPlainComparison(t *testing.T) {
 	for range 3000 {
 		var a, b []signature
 		for range random.IntN(30) {
-			sig := signature(1 + random.IntN(3)/2)
+			sig := signature{Count: int64(1 + random.IntN(3)/2)}
 			if a = append(a, sig); random.IntN(12) == 0 {
-				sig = signature(1 + random.IntN(3))
+				sig = signature{Count: int64(1 + random.IntN(3))}
 			}
 			b = append(b, sig)
 		}
@@ -39,7 +39,7 @@ func TestFirstDifferenceMatchesAPlainComparison(t *testing.T) {
 		since := random.IntN(agreed + 1)
 		seq, x, y, found := firstDifference(told(t, a, since), told(t, b, since))
 		if found != (agreed < min(len(a), len(b))) || found && (seq != uint64(agreed+1) || x != a[agreed] || y != b[agreed]) {
-			t.Fatalf("%d and %d since %d: found %v at %d", a, b, since, found, seq)
+			t.Fatalf("%v and %v since %d: found %v at %d", a, b, since, found, seq)
 		}
 	}
 }
@@ -47,11 +47,11 @@ func TestFirstDifferenceMatchesAPlainComparison(t *testing.T) {
 func TestLongHistoriesKeepTheirEnds(t *testing.T) {
 	var a []signature
 	for i := range 3 * keptRuns {
-		a = append(a, signature(1+i%7))
+		a = append(a, signature{Count: int64(1 + i%7)})
 	}
 	const same = 3*keptRuns - 100
-	b := append(a[:same:same], 99)
-	if seq, _, y, _ := firstDifference(told(t, a, 0), told(t, b, 0)); seq != same+1 || y != 99 {
+	b := append(a[:same:same], signature{Count: 99})
+	if seq, _, y, _ := firstDifference(told(t, a, 0), told(t, b, 0)); seq != same+1 || y.Count != 99 {
 		t.Errorf("the difference is found at call %d, want %d", seq, same+1)
 	}
 	if seq, _, _, found := firstDifference(told(t, a, 0), told(t, a[:keptRuns/2], 0)); found {
@@ -68,18 +68,23 @@ func TestMalformedInquiriesAreHarmless(t *testing.T) {
 func TestSignaturesTellCallsApart(t *testing.T) {
 	tags, texts := map[uint64]bool{}, map[string]bool{}
 	add := func(sig signature) {
-		tag := sig.tag(0) << 8 // a kernel compares 56 bits
+		tag := sig.hash() << 8 // a kernel compares 56 bits
 		if tags[tag] || texts[sig.String()] {
 			t.Errorf("%v is not unique", sig)
 		}
 		tags[tag], texts[sig.String()] = true, true
 	}
-	add(sign(kindBarrier, Buffer{}, 0))
+	add(signature{Kind: kindBarrier})
+	for kind := kindAllReduce; kind < kindBarrier; kind++ {
+		add(signature{Kind: kind, Count: 7, Type: TypeInt8})
+	}
+	add(signature{Kind: kindBroadcast, Count: 7, Type: TypeInt8, Root: 1})
+	add(signature{Kind: kindAllGatherV, Count: 7, Type: TypeInt8, Detail: 1})
 	for _, dataType := range kernels.Types() {
 		for _, op := range kernels.Ops() {
 			for _, count := range []int{0, 1, 1 << 31, 1<<32 + 1, maxCount} {
-				add(sign(kindAllReduce, Device(uintptr(0), count, dataType), op))
-				add(sign(kindAllReduce, Buffer{count: count, about: about{dataType: dataType}}, op))
+				add(signature{Kind: kindAllReduce, Count: int64(count), Type: dataType, Op: op, Device: true})
+				add(signature{Kind: kindAllReduce, Count: int64(count), Type: dataType, Op: op})
 			}
 		}
 	}

@@ -3,95 +3,147 @@ package comm
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
+	"errors"
 	"slices"
+	"sync"
 
 	"github.com/goccl/goccl/internal/engine"
+	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/transport"
 )
 
-// callCache keeps calls ready to run, each in the one place that its signature allows.
-type callCache[C engine.HostCall | engine.DeviceCall] [256]struct {
-	sig  signature
-	call C
-}
-
-func (cache *callCache[C]) place(sig signature) (*signature, *C) {
-	entry := &cache[uint64(sig)*0x9e3779b97f4a7c15>>56]
-	return &entry.sig, &entry.call
-}
-
+// hostSide does calls on host memory.
 type hostSide struct {
+	comm    *Comm
 	engine  *engine.Host
-	planner *planner.Planner
+	ready   chan struct{} // closed once engine and planner are set
+	planner func() *planner.Planner
 	routes  map[*planner.Option]*engine.HostRoute
-	calls   callCache[engine.HostCall]
-	// token is what a call without elements reduces, so that ranks still meet.
-	token [1]uint8
+	calls   *callCache[engine.HostCall]
+
+	transfers []engine.HostTransfer
+	// scratch is for fusion. Peers can map it, so packing is the only copy.
+	scratch []byte
+	// tokens stand in for the buffers of a call without elements.
+	tokens [2][1]byte
 }
 
-func (c *Comm) reduceOnHost(ctx context.Context, sig signature, dst, src Buffer, op Op) error {
-	if err := c.acquire(ctx); err != nil {
+func (h *hostSide) start(c *Comm) {
+	h.comm, h.routes = c, map[*planner.Option]*engine.HostRoute{}
+	h.planner = sync.OnceValue(func() *planner.Planner { return planner.ForHost(c.job, c.topology.wiring) })
+	h.engine = engine.NewHost(&c.engines, func() int { return h.planner().Transfer(1, 1).Option.Geometry.SlotBytes })
+}
+
+func (h *hostSide) close() error {
+	err := h.engine.Close()
+	if h.scratch != nil {
+		err = errors.Join(err, hostmem.Free(h.scratch))
+	}
+	return err
+}
+
+func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) error {
+	c := h.comm
+	seq, err := c.begin(ctx, sig)
+	if err != nil {
 		return err
 	}
-	seq, err := c.begin(ctx, sig)
-	if err == nil {
-		err = c.runOnHost(ctx, sig, seq, dst, src, op)
-	}
-	if err != nil {
-		err = c.fail(ctx, err)
-	}
-	c.release()
-	return err
-}
-
-func (c *Comm) runOnHost(ctx context.Context, sig signature, seq uint64, dst, src Buffer, op Op) (err error) {
-	if c.size == 1 && dst == src && op.Kind() != Scaled {
+	dst, src := k.dst.bytes(), k.src.bytes()
+	switch {
+	case sig.Count == 0 && !c.job.CarriesHostMemory():
+		_, err := c.meet(ctx, sig, false)
+		return err
+	case sig.Count == 0:
+		dst, src = h.tokens[0][:], h.tokens[1][:]
+	case sig.Kind != kindAllReduce: // it may end before some ranks have begun it
+		c.unchecked.Store(seq)
+	case c.size == 1 && k.dst == k.src && sig.Op.Kind() != Scaled:
 		return nil
 	}
-	if dst.count == 0 {
-		if !c.job.CarriesHostMemory() {
-			return c.meet(ctx, question(uint64(sig)))
-		}
-		dst, op = Slice(c.host.token[:]), Max
-		src = dst
+	if h.calls == nil {
+		h.calls = new(callCache[engine.HostCall])
 	}
-	cached, call := c.host.calls.place(sig)
-	if *cached != sig || call.Op != op {
-		if *call, err = c.prepareOnHost(ctx, sig, dst, op); err != nil {
+	p := h.calls.place(sig)
+	if p.sig != *sig {
+		p.sig = signature{}
+		choice, call := choose(h.planner(), sig, k.counts, &p.bounds)
+		route, err := h.route(ctx, choice.Option)
+		if err != nil {
 			return err
 		}
-		*cached = sig
+		p.sig, p.call = *sig, route.Prepare(call)
 	}
-	return c.host.engine.Run(ctx, call, seq, dst.bytes(), src.bytes())
+	return p.call.Run(ctx, seq, dst, src)
 }
 
-func (c *Comm) hostPlanner() *planner.Planner {
-	if h := &c.host; h.planner == nil {
-		h.planner = planner.ForHost(c.job, c.topology.wiring)
-		h.routes = map[*planner.Option]*engine.HostRoute{}
+func (h *hostSide) route(ctx context.Context, o *planner.Option) (route *engine.HostRoute, err error) {
+	if route = h.routes[o]; route == nil {
+		route, err = h.engine.Route(ctx, o.Plan(h.comm.rank), o.Geometry.SlotBytes)
+		h.routes[o] = route
 	}
-	return c.host.planner
+	return route, err
 }
 
-func (c *Comm) prepareOnHost(ctx context.Context, sig signature, b Buffer, op Op) (_ engine.HostCall, err error) {
-	h := &c.host
-	choice := c.hostPlanner().Choose(&planner.Request{Count: b.count, Type: b.Type(), Op: op})
-	if h.routes[choice.Option] == nil {
-		option := choice.Option
-		if h.routes[choice.Option], err = h.engine.Route(ctx, option.Plan(c.rank), option.Geometry.SlotBytes); err != nil {
-			return engine.HostCall{}, err
+func (h *hostSide) fusionBytes() int { return h.planner().FusionBytes() }
+
+func (h *hostSide) fused(ctx context.Context, calls []Call, sig *signature) (err error) {
+	if h.scratch == nil {
+		if h.scratch, err = hostmem.Alloc(h.fusionBytes()); err != nil {
+			return err
 		}
 	}
-	call := engine.Call{Tag: sig.tag(choice.Option.ID) + factorTag(op), Type: b.Type(), Op: op, Shape: choice.Shape}
-	return h.engine.Prepare(h.routes[choice.Option], call), nil
+	at := 0
+	for i := range calls {
+		copy(h.scratch[at:], calls[i].src.bytes())
+		at += padded(&calls[i].src)
+	}
+	all := Bytes(h.scratch[:at], sig.Type)
+	if err := h.collective(ctx, &Call{dst: all, src: all}, sig); err != nil {
+		return err
+	}
+	// From the end, which is still in the cache.
+	for i := len(calls) - 1; i >= 0; i-- {
+		at -= padded(&calls[i].dst)
+		copy(calls[i].dst.bytes(), h.scratch[at:])
+	}
+	return nil
 }
 
-// meet is a barrier over the control plane, at which all must say the same.
-func (c *Comm) meet(ctx context.Context, word []byte) error {
-	words, err := c.plane.Gather(ctx, "meet", word)
-	if peer := slices.IndexFunc(words, func(w []byte) bool { return !bytes.Equal(w, word) }); peer >= 0 {
-		return &engine.LinkError{Peer: peer, Err: transport.ErrTag}
+func (h *hostSide) transfer(peer int, dst, src Buffer, sig *signature) {
+	h.comm.eachLeg(h.planner(), peer, src, sig, func(t engine.Transfer, _ int, token bool) {
+		leg := engine.HostTransfer{Transfer: t, Dst: dst.bytes(), Src: src.bytes()}
+		if token {
+			leg.Dst, leg.Src = h.tokens[0][:], h.tokens[1][:]
+		}
+		h.transfers = append(h.transfers, leg)
+	})
+}
+
+func (h *hostSide) flush(ctx context.Context) error {
+	if len(h.transfers) == 0 {
+		return nil
 	}
+	h.comm.transfers.Add(1)
+	err := h.engine.Transfer(ctx, h.transfers)
+	h.comm.transfers.Add(1)
+	clear(h.transfers)
+	h.transfers = h.transfers[:0]
 	return err
+}
+
+// meet is a barrier over the control plane, within a call that all must agree
+// on. It reports whether any rank has raised the flag.
+func (c *Comm) meet(ctx context.Context, sig *signature, flag bool) (bool, error) {
+	word := binary.LittleEndian.AppendUint64(nil, sig.hash())
+	mine := word
+	if flag {
+		mine = append(mine, 1)
+	}
+	words, err := c.plane.Gather(ctx, "meet", mine)
+	if peer := slices.IndexFunc(words, func(w []byte) bool { return !bytes.HasPrefix(w, word) }); peer >= 0 {
+		return false, &engine.LinkError{Peer: peer, Err: transport.ErrTag}
+	}
+	return slices.ContainsFunc(words, func(w []byte) bool { return len(w) > len(word) }), err
 }

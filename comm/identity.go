@@ -35,9 +35,10 @@ func localHost() uint64 {
 	return digest(bootID() + namespace)
 }
 
-func describeSelf(cfg *config.Config) planner.Member {
+func describeSelf(cfg *config.Config, device int) planner.Member {
 	m := planner.MemberOf(cfg)
 	m.Machine, m.Host, m.Process, m.Nonce = digest(bootID()), localHost(), thisProcess(), digest(rand.Text())
+	m.NamesDevice, m.Reproducible = device >= 0, cfg.Reproducible
 	if cfg.HostID != "" {
 		m.Host = digest(cfg.HostID)
 	}

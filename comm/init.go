@@ -7,10 +7,10 @@ import (
 	"math"
 	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 
 	"github.com/goccl/goccl/internal/control"
-	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/launch"
 	"github.com/goccl/goccl/internal/planner"
@@ -124,12 +124,13 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 func join(ctx context.Context, id ID, rank, size, device int, o *options, found topology) (*Comm, error) {
 	c := &Comm{rank: rank, size: size, config: o.config, topology: found, log: o.log.With("rank", rank), closeDone: make(chan struct{})}
 	c.gpu.ordinal.Store(int64(device))
+	c.gpu.comm, c.gpu.ready, c.host.ready, c.departed.all = c, make(chan struct{}), make(chan struct{}), map[int]bool{}
 	c.lastCall.Store(math.MaxUint64)
 	c.engines.Life, c.endLife = context.WithCancel(context.Background())
 	plane, err := control.Join(ctx, control.Config{
 		Rank: rank, Size: size, Secret: id.secret[:], Address: id.address, Silence: o.config.Silence, Log: c.log,
-		Interface: interfaceFilter(o), Card: hostmem.AsBytes([]planner.Member{describeSelf(o.config)}),
-		Answer: c.history.answer, Failed: c.heardFailure, Left: c.heardDeparture,
+		Interface: interfaceFilter(o), Card: hostmem.AsBytes([]planner.Member{describeSelf(o.config, device)}),
+		Answer: c.answer, Failed: c.heardFailure, Left: c.heardDeparture,
 	})
 	if err != nil {
 		c.endLife()
@@ -148,11 +149,23 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 		return nil, errors.Join(fmt.Errorf("goccl: %w", err), plane.Close(0))
 	}
 	c.start()
-	if err := c.agreeOnHosts(ctx); err != nil {
+	if err := c.finishJoining(ctx); err != nil {
 		err = c.fail(ctx, err) // the other ranks may be waiting for us
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
+}
+
+func (c *Comm) finishJoining(ctx context.Context) error {
+	if err := c.agreeOnHosts(ctx); err != nil {
+		return err
+	}
+	close(c.host.ready)
+	// Any two ranks can then make a transfer, without the rest.
+	if slices.ContainsFunc(c.job.Members, func(m planner.Member) bool { return !m.NamesDevice }) {
+		return nil
+	}
+	return c.startDevice(ctx)
 }
 
 func interfaceFilter(o *options) func(string, netip.Addr) bool {
@@ -182,7 +195,7 @@ func (c *Comm) start() {
 			neighbours++
 		}
 	}
-	c.engines.Size = c.size
+	c.engines.Self, c.engines.Size, c.engines.Summon = c.rank, c.size, c.summon
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{
 		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, tcp.Transport{}}, Config: c.config, Log: c.log,
@@ -194,7 +207,7 @@ func (c *Comm) start() {
 			Addrs: c.plane.Addrs(), Post: c.plane, Topic: topic,
 		}
 	}
-	c.host.engine = engine.NewHost(&c.engines)
+	c.host.start(c)
 	c.background.Go(c.watch)
 	c.log.Info(fmt.Sprintf("joined as rank %d of %d", c.rank, c.size), "hosts", len(c.job.Hosts))
 }

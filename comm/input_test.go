@@ -70,15 +70,15 @@ func (r *rank) badCalls(m memory) []refusal {
 		{r.AllReduce(r.ctx, a, b, 0), "reduction"},
 		{r.AllReduce(r.ctx, a, b, 99), "reduction"},
 		{r.AllReduce(r.ctx, a, b, comm.Xor), "xor is for integers, but the elements are float32"},
-		{second(r.Explain(comm.Float8E4M3([]uint8{1}), comm.And)), "elements are float8e4m3"},
-		{second(r.Explain(comm.Float8E5M2([]uint8{1}), comm.Or)), "elements are float8e5m2"},
-		{second(r.Explain(comm.Slice([]int8{1}), comm.ScaledSum(2))), "scaledsum(2) is for floating-point types"},
+		{second(r.Explain(comm.AllReduce(comm.Float8E4M3([]uint8{1}), comm.Float8E4M3([]uint8{1}), comm.And))), "elements are float8e4m3"},
+		{second(r.Explain(comm.AllReduce(comm.Float8E5M2([]uint8{1}), comm.Float8E5M2([]uint8{1}), comm.Or))), "elements are float8e5m2"},
+		{second(r.Explain(comm.AllReduce(comm.Slice([]int8{1}), comm.Slice([]int8{1}), comm.ScaledSum(2)))), "scaledsum(2) is for floating-point types"},
 		{r.AllReduce(r.ctx, a, b, comm.ScaledSum(math.NaN())), "not finite"},
 		{r.AllReduce(noContext, a, b, comm.Sum), "context is nil"},
 		{r.Barrier(noContext), "context is nil"},
 		{r.Stream(0).Wait(noContext), "context is nil"},
-		{r.Stream(0).AllReduce(r.ctx, comm.Slice([]int8{1}), comm.Slice([]int8{1}), comm.Sum), "takes device memory"},
-		{second(r.Explain(comm.Buffer{}, comm.Sum)), "zero Buffer"},
+		{r.Stream(0).Enqueue(r.ctx, comm.AllReduce(comm.Slice([]int8{1}), comm.Slice([]int8{1}), comm.Sum)), "takes device memory"},
+		{second(r.Explain(comm.AllReduce(comm.Buffer{}, comm.Buffer{}, comm.Sum))), "zero Buffer"},
 		{second(comm.Alloc[int8](r.Comm, -1)), "count of -1"},
 		{second(comm.Alloc[float64](r.Comm, math.MaxInt)), "count of"},
 		{second(comm.AllocDevice(r.Comm, -1, f32)), "count of -1"},
@@ -99,7 +99,7 @@ func (r *rank) badDeviceCalls(w *workspace) []refusal {
 		"not aligned":            w.ordinary.buffer(129, 16, f32),
 	} {
 		refusals = append(refusals,
-			refusal{r.AllReduce(r.ctx, good, bad, comm.Sum), says}, refusal{q.AllReduce(r.ctx, bad, good, comm.Sum), says})
+			refusal{r.AllReduce(r.ctx, good, bad, comm.Sum), says}, refusal{q.Enqueue(r.ctx, comm.AllReduce(bad, good, comm.Sum)), says})
 	}
 	for _, m := range []memory{w.ordinary, w.shared} {
 		long := m.buffer(0, 1<<30, f32)
@@ -147,8 +147,7 @@ var wrongGPU = scenario("wrong GPU", func(r *rank) error {
 func TestWrongGPUIsRefused(t *testing.T) {
 	onEmulator(t)
 	asProcesses(t, 1, []string{"GOCCL_TEST_GPUS=2"}, job{Scenario: wrongGPU, Ranks: 2, Device: true})
-	_, comms := local(t, 1, comm.WithDevice(99))
-	if err := says(second(comm.AllocDevice(comms[0], 1, comm.TypeInt8)), "there is no GPU 99"); err != nil {
+	if err := says(second(comm.InitAll(t.Context(), 1, comm.WithDevice(99))), "there is no GPU 99"); err != nil {
 		t.Error(err)
 	}
 }
@@ -158,7 +157,7 @@ func everyCall(ctx context.Context, c *comm.Comm) []error {
 	host, device := comm.Slice([]int8{1}), comm.Device(uintptr(0), 0, comm.TypeInt8)
 	return []error{
 		c.AllReduce(ctx, host, host, comm.Sum), c.AllReduce(ctx, device, device, comm.Sum), c.Barrier(ctx), c.Err(),
-		c.Stream(0).AllReduce(ctx, device, device, comm.Sum), c.Stream(0).Wait(ctx), second(c.Explain(host, comm.Sum)),
+		c.Stream(0).Enqueue(ctx, comm.AllReduce(device, device, comm.Sum)), c.Stream(0).Wait(ctx), second(c.Explain(comm.AllReduce(host, host, comm.Sum))),
 		second(comm.Alloc[int8](c, 1)), second(comm.AllocDevice(c, 1, comm.TypeInt8)),
 	}
 }
@@ -175,7 +174,7 @@ func TestNilAndZeroValuesAreRefused(t *testing.T) {
 	}
 	device := comm.Device(uintptr(0), 0, comm.TypeInt8)
 	for _, q := range []*comm.Queue{nil, new(comm.Queue)} {
-		refusals = append(refusals, refusal{q.AllReduce(t.Context(), device, device, comm.Sum), "nil"}, refusal{q.Wait(t.Context()), "nil"})
+		refusals = append(refusals, refusal{q.Enqueue(t.Context(), comm.AllReduce(device, device, comm.Sum)), "nil"}, refusal{q.Wait(t.Context()), "nil"})
 	}
 	if err := allRefused(refusals...); err != nil {
 		t.Error(err)

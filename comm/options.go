@@ -13,16 +13,17 @@ import (
 type Option func(*options)
 
 type options struct {
-	config  *config.Config
-	devices []int
-	log     *slog.Logger
-	address string
+	config       *config.Config
+	devices      []int
+	log          *slog.Logger
+	address      string
+	reproducible bool
 }
 
 // WithDevice picks the rank's GPU by its CUDA ordinal. Without it, and without
 // GOCCL_DEVICE, that is the GPU of the first device buffer in a call. If
 // [AllocDevice] comes first, it is the rank's place on its host, modulo the
-// number of GPUs.
+// number of GPUs. If every rank names its GPU, CUDA starts as they join.
 func WithDevice(ordinal int) Option { return WithDevices(ordinal) }
 
 // WithDevices deals GPUs to the ranks of [InitAll] or [InitLocal], in turn.
@@ -35,6 +36,12 @@ func WithLogger(log *slog.Logger) Option { return func(o *options) { o.log = log
 // WithAddress gives the host:port at which rank 0 listens for the other ranks,
 // as NCCL_COMM_ID does. [NewID] needs one for a job that spans hosts.
 func WithAddress(address string) Option { return func(o *options) { o.address = address } }
+
+// WithReproducible makes every reduction that of the ranks' values in rank order,
+// from left to right, in the accumulator's type. The bits then depend on nothing
+// else: not on the size, the transport, the layout, nor on CPU or GPU. It holds
+// for the job if any rank asks, as with GOCCL_REPRODUCIBLE=1.
+func WithReproducible() Option { return func(o *options) { o.reproducible = true } }
 
 func resolve(given []Option) (*options, error) {
 	o := new(options)
@@ -55,6 +62,7 @@ func resolve(given []Option) (*options, error) {
 			return nil, fmt.Errorf("goccl: %w", err)
 		}
 	}
+	o.config.Reproducible = o.config.Reproducible || o.reproducible
 	if o.address != "" {
 		if err := checkAddress(o.address); err != nil {
 			return nil, refuse("WithAddress: " + err.Error())

@@ -24,7 +24,7 @@ var chainedCalls = scenario("chained calls", func(r *rank) error {
 			b := w.shared.buffer(0, count, c.dataType)
 			err = w.shared.write(0, c.input(r.Rank()))
 			for i := 0; i < calls && err == nil; i++ {
-				err = queues[i/4%2].AllReduce(r.ctx, b, b, c.op)
+				err = queues[i/4%2].Enqueue(r.ctx, comm.AllReduce(b, b, c.op))
 			}
 			if err = errors.Join(err, r.AllReduce(r.ctx, b, b, c.op)); err != nil {
 				return err
@@ -56,7 +56,7 @@ func (r *rank) capture(w *workspace, dst, src comm.Buffer) (cuda.Graph, error) {
 	if err := w.gpu.BeginCapture(w.stream); err != nil {
 		return 0, err
 	}
-	err := r.Stream(uintptr(w.stream)).AllReduce(r.ctx, dst, src, comm.Sum)
+	err := r.Stream(uintptr(w.stream)).Enqueue(r.ctx, comm.AllReduce(dst, src, comm.Sum))
 	graph, endErr := w.gpu.EndCapture(w.stream)
 	return graph, errors.Join(err, endErr)
 }

@@ -127,7 +127,7 @@ func (r *rank) checkTransports() error {
 	if r.Device {
 		b = comm.Device(uintptr(0), 0, comm.TypeInt8)
 	}
-	route, err := r.Explain(b, comm.Sum)
+	route, err := r.Explain(comm.AllReduce(b, b, comm.Sum))
 	if got := strings.Join(route.Transports, ","); err == nil && got != r.Want {
 		err = fmt.Errorf("used %s, want %s", got, r.Want)
 	}

@@ -30,6 +30,7 @@ func (c *Comm) watch() {
 			return
 		case now := <-ticker.C:
 			w.checkDepartures()
+			w.checkTransfers()
 			w.checkDevice(now)
 			w.checkPeers(now)
 		}
@@ -44,9 +45,33 @@ type watchdog struct {
 	since   time.Time
 	inquiry time.Duration
 	warned  bool
+	// The transfers that were under way at the last look, and for how many
+	// looks they have waited for a rank that has left.
+	transfersSeen, orphaned uint64
+}
+
+// checkTransfers ends a wait for a rank that has left. What it sent before may
+// still be on its way, so that is given time to arrive.
+func (w *watchdog) checkTransfers() {
+	seen, peer := w.transfers.Load(), int(w.engines.Awaited.Load())
+	w.mu.Lock()
+	gone := w.departed.all[peer]
+	w.mu.Unlock()
+	if w.orphaned++; seen%2 == 0 || seen != w.transfersSeen || !gone {
+		w.transfersSeen, w.orphaned = seen, 0
+	}
+	if time.Duration(w.orphaned)*watchEvery > time.Second {
+		cause := control.Cause{Reason: control.Closed, Rank: peer, Text: fmt.Sprintf("it closed its communicator while rank %d had a Send or Recv for it", w.rank)}
+		w.abort(cause, errorOf(cause))
+	}
 }
 
 func (w *watchdog) checkDevice(now time.Time) {
+	w.gpu.mu.Lock()
+	if ctx := w.gpu.ctx; ctx != nil && ctx.Err() != nil {
+		_ = w.fail(ctx, ctx.Err()) // the call returns it
+	}
+	w.gpu.mu.Unlock()
 	device := w.gpu.engine.Load()
 	if device == nil || w.Err() != nil {
 		return
@@ -65,7 +90,7 @@ func (w *watchdog) checkPeers(now time.Time) {
 	seq := w.history.calls.Load()
 	// Wherever ranks disagree, two that follow each other do.
 	peers := []int{next}
-	if queued := w.gpu.lastQueued.Load(); queued > w.agreed[next] {
+	if queued := w.unchecked.Load(); queued > w.agreed[next] {
 		seq = w.agreed[next] + 1
 	} else if w.busy.Load() != 0 {
 		peers = slices.Compact(append(peers, int(w.engines.Awaited.Load())))

@@ -70,7 +70,7 @@ type Stream interface {
 }
 
 // OfferBytes is the size of a Mapper's offer.
-const OfferBytes = 32
+const OfferBytes = 48
 
 // Mapper is a link whose ends can lend each other their buffers.
 type Mapper interface {
@@ -79,9 +79,10 @@ type Mapper interface {
 	// Guard protects loans from a failure at either end.
 	Guard() Guard
 	// Offer describes to the peer those of our buffers that it can reach.
+	// Either may be nil.
 	Offer(offer, src, dst []byte) (srcLent, dstLent bool, err error)
-	// Accept returns the buffers of n bytes that the peer has offered; each may be nil.
-	Accept(offer []byte, n int) (src, dst []byte, err error)
+	// Accept returns the buffers that the peer has offered; each may be nil.
+	Accept(offer []byte) (src, dst []byte, err error)
 	// Settle ends our loan after the peer has given it back, and says whether
 	// the peer saw our memory throughout.
 	Settle() error

@@ -47,7 +47,7 @@ func (l loans) lend(t *testing.T, src, dst []byte) (srcView, dstView []byte) {
 	if l.borrower.Guard().Enter(); l.borrower.Guard().Revoked() {
 		t.Fatal("revoked from the start")
 	}
-	srcView, dstView, err = l.borrower.Accept(offer, len(src))
+	srcView, dstView, err = l.borrower.Accept(offer)
 	must(t, err)
 	l.borrower.Signals().Release()
 	if srcLent != (srcView != nil) || dstLent != (dstView != nil) {

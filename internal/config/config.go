@@ -18,10 +18,11 @@ import (
 // Config holds every setting. Get one from Load or Parse: the zero value
 // allows no transport and no algorithm.
 type Config struct {
-	Transports Transports              // what the settings leave; WhyNot explains the rest
-	Algorithms [Collectives]Algorithms // never empty
-	Protocols  [Collectives]Protocols  // never empty
-	Hierarchy  Hierarchy
+	Transports   Transports              // what the settings leave; WhyNot explains the rest
+	Algorithms   [Collectives]Algorithms // never empty
+	Protocols    [Collectives]Protocols  // never empty
+	Reproducible bool
+	Hierarchy    Hierarchy
 
 	HostID string // replaces the host's identity if set
 	CommID string // host:port of rank 0, or ""

@@ -113,6 +113,11 @@ var settings = []Setting{
 		apply: field(func(c *Config) *Hierarchy { return &c.Hierarchy }, parseHierarchy),
 	},
 	{
+		Name: "GOCCL_REPRODUCIBLE", Default: "0",
+		Doc:   "1 reduces in rank order, so that the bits do not depend on size, transport, layout or processor. It holds for the job if any rank sets it.",
+		apply: field(func(c *Config) *bool { return &c.Reproducible }, parseBool),
+	},
+	{
 		Name: "NCCL_PROTO", Default: "by cost model",
 		Doc:   "How GPU kernels frame messages, in the grammar of `NCCL_ALGO`: `LL` (a flag in every word, for small calls) or `Simple`. Long rings, wide partial results and processes that take turns on a GPU always use `Simple`.",
 		apply: applyProto,

@@ -25,9 +25,9 @@ type Region struct {
 var ErrNotAllocated = errors.New("the buffer does not start an allocation of AllocDevice, or is already freed")
 
 var (
-	lastID    atomic.Uint64
-	regionsMu sync.RWMutex
-	regions   = map[cuda.Ptr]*Region{}
+	lastID, frees atomic.Uint64
+	regionsMu     sync.RWMutex
+	regions       = map[cuda.Ptr]*Region{}
 )
 
 // Alloc returns at least size bytes, which stay valid until Free.
@@ -50,11 +50,15 @@ func Find(base cuda.Ptr) *Region {
 	return regions[base]
 }
 
+// Frees counts the calls of Free.
+func Frees() uint64 { return frees.Load() }
+
 // Free releases the region that starts at base.
 func Free(base cuda.Ptr) error {
 	regionsMu.Lock()
 	r := regions[base]
 	delete(regions, base)
+	frees.Add(1)
 	regionsMu.Unlock()
 	if r == nil {
 		return ErrNotAllocated

@@ -37,13 +37,16 @@ type DeviceOptions struct {
 	Distant func(peer int) string
 	// Broken reports the failure of a relayed link.
 	Broken func(error)
+	// Transfers is the geometry of the links for transfers.
+	Transfers gpu.Geometry
 }
 
 // Device runs plans over device memory.
 type Device struct {
 	*Rank
 	DeviceOptions
-	stream    cuda.Stream // for blocking calls and set-up
+	stream    cuda.Stream // for blocking calls
+	setUp     cuda.Stream // runs no kernel, so a copy on it never waits for a peer
 	status    *gpu.Status
 	statusPtr cuda.Ptr
 	lanes     cuda.Ptr
@@ -52,6 +55,11 @@ type Device struct {
 	cleanups  []func() error
 	ops       []cuda.StreamOp
 	args      gpu.Args
+	slab      slab
+	tables    tables
+	transfers deviceTransfers
+	imports   bool
+	order
 
 	// launched is what finished will be when all that is queued has run, the
 	// last of it on lastStream. Captured launches do not count.
@@ -76,10 +84,12 @@ func NewDevice(r *Rank, o DeviceOptions) (*Device, error) {
 }
 
 func (d *Device) allocate() (err error) {
-	if d.stream, err = d.GPU.NewStream(); err != nil {
-		return err
+	for _, s := range []*cuda.Stream{&d.stream, &d.setUp} {
+		if *s, err = d.GPU.NewStream(); err != nil {
+			return err
+		}
+		d.onClose(func() error { return d.GPU.DestroyStream(*s) })
 	}
-	d.onClose(func() error { return d.GPU.DestroyStream(d.stream) })
 	page, err := d.Node.Private(4096)
 	if err != nil {
 		return err
@@ -90,22 +100,20 @@ func (d *Device) allocate() (err error) {
 	}
 	d.onClose(func() error { return d.GPU.Unpin(page) })
 	d.status = gpu.StatusAt(page)
-	d.lanes, err = d.upload(make([]byte, (d.Lanes+1)*gpu.LaneBytes))
+	d.lanes, err = d.upload(make([]byte, (d.Lanes+2)*gpu.LaneBytes))
 	d.finished = d.lanes + cuda.Ptr(d.Lanes*gpu.LaneBytes)
-	return err
+	if err != nil {
+		return err
+	}
+	return d.allowTransfers()
+}
+
+// Tokens returns two bytes whose contents do not matter.
+func (d *Device) Tokens() (dst, src cuda.Ptr) {
+	return d.finished + gpu.LaneBytes, d.finished + gpu.LaneBytes + 16
 }
 
 func (d *Device) onClose(f func() error) { d.cleanups = append(d.cleanups, f) }
-
-// upload copies data to device memory that lasts until Close.
-func (d *Device) upload(data []byte) (cuda.Ptr, error) {
-	ptr, err := d.GPU.Alloc(len(data))
-	if err != nil {
-		return 0, err
-	}
-	d.onClose(func() error { return d.GPU.Free(ptr) })
-	return ptr, d.GPU.Write(ptr, data, d.stream)
-}
 
 // Abort releases every kernel and stream that waits, now or later. Any
 // goroutine may call it.

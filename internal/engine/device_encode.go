@@ -10,13 +10,13 @@ import (
 
 // encode returns a plan's code, the distance between its channels, and the
 // most operands that a kernel binds at once: a step's, or with lines a round's.
-func encode(p *plan.Plan, set *linkSet, lines bool) (code []byte, stride, widest int) {
+func encode(p *plan.Plan, row func(peer int) int, lines bool) (code []byte, stride, widest int) {
 	var programs [][]byte
 	for _, channel := range p.Channels {
 		if lines { // the order in which one chunk meets the steps
 			channel = slices.SortedStableFunc(slices.Values(channel), func(a, b plan.Step) int { return a.Lag - b.Lag })
 		}
-		programs = append(programs, encodeChannel(channel, set))
+		programs = append(programs, encodeChannel(channel, row))
 		stride = max(stride, (len(programs[len(programs)-1])+15)&^15)
 		bound := 0
 		for _, step := range channel {
@@ -34,7 +34,7 @@ func encode(p *plan.Plan, set *linkSet, lines bool) (code []byte, stride, widest
 	return code, stride, widest
 }
 
-func encodeChannel(channel plan.Channel, set *linkSet) []byte {
+func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 	var steps []gpu.Step
 	var operands []gpu.Operand
 	type queue struct {
@@ -50,7 +50,7 @@ func encodeChannel(channel plan.Channel, set *linkSet) []byte {
 		for i, o := range slices.Concat(s.Srcs, s.Dsts) {
 			q := queue{-1, uint8(word(i >= len(s.Srcs)))}
 			if o.Peer != plan.Local {
-				q.link = int32(set.byID[o.Peer].index)
+				q.link = int32(row(o.Peer))
 			}
 			operands = append(operands, gpu.Operand{
 				Link: q.link, Block: uint32(o.Block), StepBlock: uint32(s.Block), Buffer: uint8(o.Buffer), Outgoing: q.outgoing, Ordinal: messages[q],
@@ -62,9 +62,9 @@ func encodeChannel(channel plan.Channel, set *linkSet) []byte {
 		operands[i].PerRound = messages[queue{o.Link, o.Outgoing}]
 	}
 	first, end := merged(channel)
-	var links []uint32
-	for _, peer := range partners(channel) {
-		links = append(links, uint32(set.byID[peer].index))
+	var links []gpu.Partner
+	for _, p := range partners(channel) {
+		links = append(links, gpu.Partner{Link: uint32(row(p.peer)), Lends: mask(p.lends), Borrows: mask(p.borrows)})
 	}
 	head := []gpu.Program{{
 		Steps: uint32(len(steps)), Operands: uint32(len(operands)), Partners: uint32(len(links)),
@@ -74,9 +74,9 @@ func encodeChannel(channel plan.Channel, set *linkSet) []byte {
 }
 
 // merged returns the steps that remain with all buffers exposed, if they are
-// adjacent, send no message and work on different blocks. Otherwise end is 0.
+// adjacent, send no message, and write different blocks and read none of Output. Otherwise end is 0.
 func merged(channel plan.Channel) (first, end int) {
-	used := map[int]bool{}
+	used := map[plan.Operand]bool{}
 	for i, s := range channel {
 		if s.Kind == plan.Lend || s.Kind == plan.Land {
 			continue
@@ -84,10 +84,11 @@ func merged(channel plan.Channel) (first, end int) {
 		if end == 0 {
 			first, end = i, i
 		}
-		if i != end || used[s.Block] || slices.ContainsFunc(slices.Concat(s.Srcs, s.Dsts), func(o plan.Operand) bool { return !lends(s, o) }) {
+		if i != end || used[s.Dsts[0]] || slices.ContainsFunc(s.Srcs, func(o plan.Operand) bool { return o.Buffer == plan.Output }) ||
+			slices.ContainsFunc(slices.Concat(s.Srcs, s.Dsts), func(o plan.Operand) bool { return !lends(s, o) }) {
 			return 0, 0
 		}
-		used[s.Block], end = true, i+1
+		used[s.Dsts[0]], end = true, i+1
 	}
 	return first, end
 }
@@ -97,4 +98,8 @@ func word(b bool) uint32 {
 		return 1
 	}
 	return 0
+}
+
+func mask(buffers [3]bool) uint16 {
+	return uint16(word(buffers[plan.Input])<<plan.Input | word(buffers[plan.Output])<<plan.Output)
 }

@@ -34,38 +34,72 @@ func gate(gates cuda.Ptr, first, message int) cuda.Ptr {
 	return gates + cuda.Ptr(8*(first+message%plan.Depth))
 }
 
-func (d *Device) launchGated(c *DeviceCall, s cuda.Stream, flags, target uint32) error {
-	for _, link := range c.route.set.links {
+// gatedCall is a call's arguments, which the launches of its steps share.
+type gatedCall struct {
+	*DeviceCall
+	args gpu.Args
+}
+
+func (r *DeviceRoute) restartGates() {
+	for _, link := range r.set.links[r.firstRow:][:r.rows] {
 		link.sent, link.received = 0, 0
 	}
-	a := &d.args
-	a.Channels, d.ops = 1, d.ops[:0]
+}
+
+// launchGated runs a collective's channels one after another.
+func (d *Device) launchGated(c *DeviceCall) error {
+	g := gatedCall{c, d.args}
+	fusion := g.args.Flags & (gpu.Pack | gpu.Unpack)
+	g.args.Flags, g.args.Channels = g.args.Flags&^gpu.Unpack, 1
+	c.route.restartGates()
 	for _, channel := range c.route.plan.Channels {
-		for round := range int(a.Rounds) + channel.MaxLag() {
-			for i := range channel {
-				if step := &channel[i]; c.Shape.Len(step.Block, (round-step.Lag)*c.blocks) > 0 {
-					a.FirstRound, a.OnlyStep = uint64(round), uint32(i+1)
-					if err := d.launchStep(c, s, step); err != nil {
-						return err
-					}
-				}
+		for round := range int(g.args.Rounds) + channel.MaxLag() {
+			if err := d.launchRound(&g, channel, round); err != nil {
+				return err
 			}
 		}
-		a.Programs += uint64(a.ProgramBytes)
+		g.args.Programs += uint64(g.args.ProgramBytes)
 	}
+	if fusion == 0 && g.args.Flags&gpu.NewCall == 0 {
+		return nil
+	}
+	// A launch without rounds unpacks, or counts a call that had no step for us.
+	g.args.Programs, g.args.Rounds, g.args.Flags = d.args.Programs, 0, g.args.Flags|fusion&gpu.Unpack
+	return d.launchStep(&g, &plan.Step{}, 0, 0)
+}
+
+func (d *Device) launchRound(g *gatedCall, channel plan.Channel, round int) error {
+	for i := range channel {
+		if step := &channel[i]; g.Shape.Len(step.Block, (round-step.Lag)*g.blocks) > 0 {
+			if err := d.launchStep(g, step, round, i); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// endGated queues the last signals, and does what a kernel that is not gated does as it ends.
+func (d *Device) endGated(flags, target uint32) error {
 	if flags&gpu.Counted != 0 {
 		d.ops = append(d.ops, cuda.Write32(d.finished, target))
 	}
 	if flags&gpu.Notify != 0 {
 		d.ops = append(d.ops, cuda.Write32(d.statusPtr+gpu.DoneOffset, target))
 	}
-	return d.GPU.Batch(s, d.ops)
+	return d.flushOps()
+}
+
+func (d *Device) flushOps() error {
+	ops := d.ops
+	d.ops = d.ops[:0]
+	return d.GPU.Batch(d.on, ops)
 }
 
 // launchStep queues d.ops, the step's waits and its kernel, and leaves its
 // signals in d.ops.
-func (d *Device) launchStep(c *DeviceCall, s cuda.Stream, step *plan.Step) error {
-	links := c.route.set.byID
+func (d *Device) launchStep(g *gatedCall, step *plan.Step, round, index int) error {
+	links := g.route.links
 	pass := func(gate cuda.Ptr) { d.ops = append(d.ops, cuda.WaitAnyBit64(gate, ^uint64(0)), cuda.Write32(gate, 0)) }
 	for _, o := range step.Srcs {
 		if link := links[o.Peer]; link != nil {
@@ -77,10 +111,9 @@ func (d *Device) launchStep(c *DeviceCall, s cuda.Stream, step *plan.Step) error
 			pass(gate(link.InGates, gpu.GateEmpty, link.sent))
 		}
 	}
-	if err := d.GPU.Batch(s, d.ops); err != nil {
+	if err := d.flushOps(); err != nil {
 		return err
 	}
-	d.ops = d.ops[:0]
 	for _, o := range step.Dsts {
 		if link := links[o.Peer]; link != nil {
 			d.ops = append(d.ops, cuda.Write32(gate(link.OutGates, gpu.GateFull, link.sent), 1))
@@ -93,5 +126,9 @@ func (d *Device) launchStep(c *DeviceCall, s cuda.Stream, step *plan.Step) error
 			link.received++
 		}
 	}
-	return d.GPU.Launch(c.function, c.blocks, gpu.Threads, d.args.SharedBytes(), s, d.args.Bytes())
+	a := &g.args
+	a.FirstRound, a.OnlyStep = uint64(round), uint32(index+1)
+	err := d.GPU.Launch(g.function, g.blocks, gpu.Threads, a.SharedBytes(), d.on, gpu.Bytes(a))
+	a.Flags &^= gpu.NewCall | gpu.Pack
+	return err
 }

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -22,8 +23,8 @@ const cachedProgramBytes = 8 << 10
 type linkSet struct {
 	spec  transport.DeviceSpec
 	table cuda.Ptr
-	links []*deviceLink // in the table's order
-	byID  map[int]*deviceLink
+	links []*deviceLink       // in the table's order
+	byID  map[int]*deviceLink // for collectives
 }
 
 type deviceLink struct {
@@ -36,8 +37,13 @@ type deviceLink struct {
 
 // DeviceRoute is a plan bound to links, and its code on the GPU.
 type DeviceRoute struct {
-	plan *plan.Plan
-	set  *linkSet
+	plan  *plan.Plan
+	links map[int]*deviceLink // by peer
+	// The rows of the link table that its kernels see.
+	set            *linkSet
+	firstRow, rows int
+	// capturable is agreed among the ranks that use the route.
+	capturable bool
 	// The fields that no call changes, for each protocol.
 	bulk, lines gpu.Args
 	relays      []*deviceLink // links that the host relays
@@ -46,12 +52,15 @@ type DeviceRoute struct {
 	views     views
 }
 
+// Barrier meets all ranks on the host, and reports whether any raised the flag.
+type Barrier func(ctx context.Context, flag bool) (bool, error)
+
 // Route connects what a plan needs. All ranks must do so together, and meet on
 // the host at barrier. The geometry's plans have at most maxPeers peers in all.
-func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPeers int, barrier func(context.Context) error) (*DeviceRoute, error) {
+func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPeers int, barrier Barrier) (*DeviceRoute, error) {
 	// Allocating and pinning may wait for kernels. So first every rank has
 	// launched its earlier calls, and none launches this one until all are done.
-	if err := barrier(ctx); err != nil {
+	if _, err := barrier(ctx, false); err != nil {
 		return nil, err
 	}
 	if err := d.settle(ctx); err != nil {
@@ -64,51 +73,65 @@ func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPee
 	if err := d.connect(ctx, set, p.Peers()); err != nil {
 		return nil, err
 	}
-	r := &DeviceRoute{plan: p, set: set}
+	r := &DeviceRoute{plan: p, set: set, links: set.byID, rows: len(set.links)}
 	if err := d.assemble(r, p.FitsOneRound()); err != nil {
 		return nil, err
 	}
-	return r, barrier(ctx)
+	relayed, err := barrier(ctx, len(r.relays) > 0)
+	r.capturable = !relayed
+	return r, err
 }
 
-func (d *Device) linkSet(g gpu.Geometry, maxPeers int) (*linkSet, error) {
-	if set := d.sets[g]; set != nil {
-		return set, nil
+func (d *Device) linkSet(g gpu.Geometry, maxPeers int) (set *linkSet, err error) {
+	if d.sets[g] == nil {
+		if set, err = d.newLinkSet(g, maxPeers); err != nil {
+			return nil, err
+		}
+		d.sets[g] = set
 	}
-	table, err := d.upload(make([]byte, max(1, maxPeers)*g.Lanes*gpu.LinkBytes))
+	return d.sets[g], nil
+}
+
+func (d *Device) newLinkSet(g gpu.Geometry, maxLinks int) (*linkSet, error) {
+	table, err := d.reserve(max(1, maxLinks) * g.Lanes * gpu.LinkBytes)
 	if err != nil {
 		return nil, err
 	}
-	arena := devmem.NewArena(d.GPU.Device, g.Bytes(), maxPeers)
+	arena := devmem.NewArena(d.GPU.Device, g.Bytes(), maxLinks)
 	d.onClose(arena.Close)
-	d.sets[g] = &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
-		Device: d.GPU.Device, Stream: d.stream, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
+	return &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
+		Device: d.GPU.Device, Stream: d.setUp, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
 		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) },
-	}}
-	return d.sets[g], nil
+	}}, nil
+}
+
+func (d *Device) dial(ctx context.Context, set *linkSet, peer int, topic string) (*deviceLink, error) {
+	link, kind, err := d.Chooser.Device(ctx, d.Pair(peer, "device/"+topic), &set.spec)
+	if err != nil {
+		return nil, err
+	}
+	return &deviceLink{DeviceLink: link, Traffic: Traffic{Peer: peer, Transport: kind}}, nil
+}
+
+// closeAll closes links side by side, since a relay lingers for its peer.
+func closeAll(links []*deviceLink) error {
+	var group errgroup.Group
+	for _, link := range links {
+		group.Go(link.Close)
+	}
+	return group.Wait()
 }
 
 func (d *Device) connect(ctx context.Context, set *linkSet, peers []int) error {
 	peers = slices.DeleteFunc(peers, func(peer int) bool { return set.byID[peer] != nil })
 	made, err := connectAll(ctx, peers, func(ctx context.Context, peer int) (*deviceLink, error) {
-		link, kind, err := d.Chooser.Device(ctx, d.Pair(peer, fmt.Sprint("device/", set.spec.Geometry)), &set.spec)
-		if err != nil {
-			return nil, err
-		}
-		return &deviceLink{DeviceLink: link, Traffic: Traffic{Peer: peer, Transport: kind}}, nil
+		return d.dial(ctx, set, peer, fmt.Sprint(set.spec.Geometry))
 	})
 	made = slices.DeleteFunc(made, func(l *deviceLink) bool { return l == nil })
-	// A relay lingers for its peer, so the links close side by side.
-	d.onClose(func() error {
-		var group errgroup.Group
-		for _, link := range made {
-			group.Go(link.Close)
-		}
-		return group.Wait()
-	})
+	d.onClose(func() error { return closeAll(made) })
 	for _, link := range made {
 		if err == nil {
-			err = d.enrol(set, link)
+			set.byID[link.Peer], err = link, d.enrol(set, link)
 		}
 	}
 	return err
@@ -118,7 +141,7 @@ func (d *Device) connect(ctx context.Context, set *linkSet, peers []int) error {
 func (d *Device) enrol(set *linkSet, link *deviceLink) error {
 	g := set.spec.Geometry
 	link.index = len(set.links)
-	set.links, set.byID[link.Peer] = append(set.links, link), link
+	set.links = append(set.links, link)
 	if d.Gated {
 		d.adoptGates(link.Gates)
 	}
@@ -127,16 +150,21 @@ func (d *Device) enrol(set *linkSet, link *deviceLink) error {
 		offset := cuda.Ptr(lane * g.LaneStride())
 		row[lane] = gpu.Link{In: uint64(link.In + offset), Out: uint64(link.Out + offset), Rank: int32(link.Peer), Flags: link.Flags}
 	}
-	return d.GPU.Write(set.row(link), hostmem.AsBytes(row), d.stream)
+	return d.GPU.Write(set.row(link.index), hostmem.AsBytes(row), d.setUp)
 }
 
-func (set *linkSet) row(link *deviceLink) cuda.Ptr {
-	return set.table + cuda.Ptr(link.index*set.spec.Geometry.Lanes*gpu.LinkBytes)
+func (set *linkSet) row(index int) cuda.Ptr {
+	return set.table + cuda.Ptr(index*set.spec.Geometry.Lanes*gpu.LinkBytes)
 }
+
+// Imports reports whether how a buffer is exposed depends on its allocation.
+func (d *Device) Imports() bool { return d.imports }
+
+func (r *DeviceRoute) row(peer int) int { return r.links[peer].index - r.firstRow }
 
 // install uploads the route's code for one protocol, and returns its arguments.
 func (d *Device) install(r *DeviceRoute, lines bool) (gpu.Args, error) {
-	code, stride, widest := encode(r.plan, r.set, lines)
+	code, stride, widest := encode(r.plan, r.row, lines)
 	programs, err := d.upload(code)
 	if err != nil {
 		return gpu.Args{}, err
@@ -144,9 +172,9 @@ func (d *Device) install(r *DeviceRoute, lines bool) (gpu.Args, error) {
 	g := r.set.spec.Geometry
 	args := gpu.Args{
 		Programs: uint64(programs), ProgramBytes: uint32(stride), Channels: uint32(len(r.plan.Channels)), MaxOperands: uint32(widest),
-		Links: uint64(r.set.table), LinkCount: uint32(len(r.set.links)), LinkLanes: uint32(g.Lanes),
+		Links: uint64(r.set.row(r.firstRow)), LinkCount: uint32(r.rows), LinkLanes: uint32(g.Lanes),
 		SlotBytes: uint32(g.SlotBytes), LineBytes: uint32(g.LineBytes),
-		Lanes: uint64(d.lanes), Finished: uint64(d.finished), Status: uint64(d.statusPtr), Ranks: uint32(d.Size),
+		Lanes: uint64(d.lanes), Tally: uint64(d.finished), Status: uint64(d.statusPtr), Ranks: uint32(d.Size),
 	}
 	if lines || stride <= cachedProgramBytes {
 		args.CachedBytes = uint32(stride)
@@ -166,21 +194,25 @@ func (d *Device) assemble(r *DeviceRoute, lines bool) (err error) {
 		return err
 	}
 	for _, peer := range r.plan.Peers() {
-		if link := r.set.byID[peer]; link.Wake != nil {
+		if link := r.links[peer]; link.Wake != nil {
 			r.relays = append(r.relays, link)
 		}
 	}
-	for _, peer := range partners(slices.Concat(r.plan.Channels...)) {
+	for _, p := range partners(slices.Concat(r.plan.Channels...)) {
 		// A loan lasts for a launch, and a gated call has many.
-		if link := r.set.byID[peer]; link.Flags&gpu.Mapped != 0 && !d.Gated {
+		if link := r.links[p.peer]; link.Flags&gpu.Mapped != 0 && !d.Gated {
 			r.bulk.Flags |= gpu.Expose
 			if link.Flags&gpu.SameDevice == 0 {
-				r.importers = append(r.importers, link)
+				r.importers, d.imports = append(r.importers, link), true
 			}
 		}
 	}
 	d.onClose(r.views.close)
 	return nil
+}
+
+func (d *Device) allSets() []*linkSet {
+	return append(slices.Collect(maps.Values(d.sets)), d.transfers.set)
 }
 
 // Traffic describes every link, once the queued calls have run.
@@ -189,10 +221,10 @@ func (d *Device) Traffic(ctx context.Context) ([]Traffic, error) {
 		return nil, err
 	}
 	var all []Traffic
-	for _, set := range d.sets {
+	for _, set := range d.allSets() {
 		row := make([]gpu.Link, set.spec.Geometry.Lanes)
 		for _, link := range set.links {
-			if err := d.GPU.Read(hostmem.AsBytes(row), set.row(link), d.stream); err != nil {
+			if err := d.GPU.Read(hostmem.AsBytes(row), set.row(link.index), d.stream); err != nil {
 				return nil, err
 			}
 			t := link.Traffic
@@ -208,7 +240,7 @@ func (d *Device) Traffic(ctx context.Context) ([]Traffic, error) {
 // Links describes every link, without its counts.
 func (d *Device) Links() []Traffic {
 	var all []Traffic
-	for _, set := range d.sets {
+	for _, set := range d.allSets() {
 		for _, link := range set.links {
 			all = append(all, link.Traffic)
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/internal/devmem"
+	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/kernels/gpu"
 )
@@ -22,7 +23,8 @@ type DeviceCall struct {
 	args            gpu.Args
 }
 
-// Memory is a buffer on the GPU, and the allocation that it lies in.
+// Memory is a buffer on the GPU, and the allocation that it lies in. It is zero
+// for a buffer that the rank's plan does not use.
 type Memory struct {
 	Ptr  cuda.Ptr
 	Info cuda.Info
@@ -45,34 +47,53 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 	if c.Op == kernels.Avg {
 		a.Scale = kernels.AvgScale(c.Type, d.Size)
 	}
+	if !c.Expose {
+		a.Flags &^= gpu.Expose
+	}
 	if !d.Gated {
 		lanes *= len(r.plan.Channels)
 	}
 	return DeviceCall{Call: c, route: r, function: d.GPU.functions[gpu.KernelName(c.Type, c.Op, lines)], blocks: lanes, threads: threads, args: a}
 }
 
-// Run does a call and waits for it. It comes after the rank's queued calls,
-// and after the work on the legacy default stream. After an error the caller
-// must Abort and Recall.
-func (d *Device) Run(ctx context.Context, c *DeviceCall, dst, src *Memory) error {
+// order says where the launches between Begin and End go.
+type order struct {
+	on                  cuda.Stream
+	blocking, capturing bool
+}
+
+// BeginBlocking starts a series of launches that End waits for. They come after
+// the rank's queued calls, and after the work on the legacy default stream.
+// After an error in a series the caller must Abort and Recall.
+func (d *Device) BeginBlocking(ctx context.Context) error {
+	d.order = order{on: d.stream, blocking: true}
 	if err := d.await(ctx, func() (bool, error) { return d.GPU.Query(0) }); err != nil {
 		return err
 	}
-	if err := d.settle(ctx); err != nil {
+	return d.settle(ctx)
+}
+
+// Begin starts a series of launches on a stream, after the rank's calls on others.
+func (d *Device) Begin(s cuda.Stream) (err error) {
+	d.order = order{on: s}
+	if d.capturing, err = d.GPU.Capturing(s); err != nil {
 		return err
 	}
-	if err := d.bind(ctx, c, dst, src); err != nil {
-		return err
-	}
-	if d.Tenants != nil {
-		if err := d.Tenants.arriveAndWait(ctx, d.Rank); err != nil {
+	if !d.capturing && s != d.lastStream && !d.reached(d.launched) {
+		d.ops = append(d.ops, cuda.WaitAtLeast32(d.finished, d.launched))
+		if err := d.flushOps(); err != nil {
 			return err
 		}
 	}
-	if err := d.launch(c, d.stream, gpu.Counted|gpu.Notify); err != nil {
-		return err
+	return d.fault()
+}
+
+// End ends a series.
+func (d *Device) End(ctx context.Context) error {
+	if d.blocking {
+		return d.awaitIdle(ctx)
 	}
-	return d.awaitIdle(ctx)
+	return nil
 }
 
 // settle waits for the queued calls.
@@ -83,56 +104,63 @@ func (d *Device) settle(ctx context.Context) error {
 	return d.awaitIdle(ctx)
 }
 
-// Enqueue puts a call on a stream, after the rank's calls on other streams.
-func (d *Device) Enqueue(ctx context.Context, c *DeviceCall, dst, src *Memory, s cuda.Stream) error {
-	capturing, err := d.GPU.Capturing(s)
-	if err != nil {
-		return err
-	}
-	if capturing && len(c.route.relays) > 0 {
+// Launch adds a collective to the series. With pieces, it copies them into src
+// first, and out of dst last.
+func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pieces []gpu.Piece) error {
+	if d.capturing && !c.route.capturable {
 		return ErrCapture
 	}
-	if err := d.fault(); err != nil {
+	a := &d.args
+	if err := d.bind(ctx, a, c, dst, src); err != nil {
 		return err
 	}
-	if err := d.bind(ctx, c, dst, src); err != nil {
+	a.Flags |= gpu.NewCall | gpu.Numbered | gpu.DrawTiles
+	if err := d.bindTables(a, c.Shape.Bounds, pieces); err != nil {
 		return err
 	}
-	if capturing {
-		return d.launch(c, s, 0)
-	}
-	if s != d.lastStream && !d.reached(d.launched) {
-		d.ops = append(d.ops[:0], cuda.WaitAtLeast32(d.finished, d.launched))
-		if err := d.GPU.Batch(s, d.ops); err != nil {
+	if d.Tenants != nil && d.blocking {
+		if err := d.Tenants.arriveAndWait(ctx, d.Rank); err != nil {
 			return err
 		}
 	}
-	flags := uint32(gpu.Counted)
-	if len(c.route.relays) > 0 {
-		flags |= gpu.Notify // or the relays would not know when to rest
-	}
-	if err := d.launch(c, s, flags); err != nil || d.Tenants == nil {
+	err := d.counted(c.blocks, c.route.relays, func(flags, target uint32) error {
+		if d.Gated {
+			return d.launchGated(c)
+		}
+		a.Flags, a.FinishedTarget = a.Flags|flags, target
+		return d.launch(c.function, c.blocks, c.threads, a, gpu.Bytes(a))
+	})
+	if err != nil || d.Tenants == nil || d.blocking || d.capturing {
 		return err
 	}
 	return d.Tenants.queued(ctx, d.Rank)
 }
 
-// bind sets d.args to the call on these buffers.
-func (d *Device) bind(ctx context.Context, c *DeviceCall, dst, src *Memory) (err error) {
-	a := &d.args
+func (d *Device) bindTables(a *gpu.Args, bounds []int, pieces []gpu.Piece) (err error) {
+	if bounds != nil {
+		a.Bounds, err = d.table(hostmem.As[uint64](hostmem.AsBytes(bounds)))
+	} else if pieces != nil {
+		a.Flags, a.PieceCount = a.Flags|gpu.Pack|gpu.Unpack, uint64(len(pieces))
+		a.Pieces, err = d.table(hostmem.As[uint64](hostmem.AsBytes(pieces)))
+	}
+	return err
+}
+
+// bind sets a to the call on these buffers.
+func (d *Device) bind(ctx context.Context, a *gpu.Args, c *DeviceCall, dst, src *Memory) (err error) {
 	*a = c.args
 	a.Src, a.Dst = uint64(src.Ptr), uint64(dst.Ptr)
 	if a.Flags&gpu.Expose == 0 || len(c.route.importers) == 0 {
 		return nil
 	}
-	if a.SrcViews, err = d.expose(ctx, c.route, src, gpu.SrcPeerAccessible); err == nil {
-		a.DstViews, err = d.expose(ctx, c.route, dst, gpu.DstPeerAccessible)
+	if a.SrcViews, err = d.expose(ctx, a, c.route, src, gpu.SrcPeerAccessible); err == nil {
+		a.DstViews, err = d.expose(ctx, a, c.route, dst, gpu.DstPeerAccessible)
 	}
 	return err
 }
 
 // expose works out how partners on other GPUs or in other processes reach a buffer.
-func (d *Device) expose(ctx context.Context, r *DeviceRoute, m *Memory, accessible uint32) (views uint64, err error) {
+func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Memory, accessible uint32) (views uint64, err error) {
 	if region := devmem.Find(m.Info.Base); region != nil {
 		table, err := d.viewsOf(ctx, r, region)
 		return uint64(table), err
@@ -140,36 +168,42 @@ func (d *Device) expose(ctx context.Context, r *DeviceRoute, m *Memory, accessib
 	// Peer access covers cuMemAlloc's memory, but neither pools nor mappings
 	// that their owner has made for one GPU.
 	if m.Info.Plain {
-		d.args.Flags |= accessible
+		a.Flags |= accessible
 	}
 	return 0, nil
 }
 
-func (d *Device) launch(c *DeviceCall, s cuda.Stream, flags uint32) (err error) {
-	target := d.launched + uint32(c.blocks)
-	if flags&gpu.Notify != 0 {
-		// The relays start first: a long gated call fills the stream as it is queued.
-		defer func(before uint32) {
-			if err != nil {
-				d.notified.Store(before)
-			}
-		}(d.notified.Swap(target))
-		for _, link := range c.route.relays {
+// counted has launch queue work of so many blocks, and keeps track of its end.
+func (d *Device) counted(blocks int, relays []*deviceLink, launch func(flags, target uint32) error) error {
+	target, notified := d.launched+uint32(blocks), d.notified.Load()
+	var flags uint32
+	if !d.capturing {
+		flags = gpu.Counted
+	}
+	// Without word of the end, the relays would not know when to rest. They start
+	// first: a long gated call fills the stream as it is queued.
+	if d.blocking || len(relays) > 0 {
+		flags |= gpu.Notify
+		d.notified.Store(target)
+		for _, link := range relays {
 			link.Wake()
 		}
 	}
-	if a := &d.args; d.Gated {
-		err = d.launchGated(c, s, flags, target)
-	} else {
-		a.Flags, a.FinishedTarget = a.Flags|flags, target
-		launch := d.GPU.LaunchEarly
-		if flags != gpu.Counted { // no kernel to follow, or a graph
-			launch = d.GPU.Launch
-		}
-		err = launch(c.function, c.blocks, c.threads, a.SharedBytes(), s, a.Bytes())
+	err := launch(flags, target)
+	if err == nil && d.Gated {
+		err = d.endGated(flags, target)
 	}
-	if err == nil && flags&gpu.Counted != 0 {
-		d.launched, d.lastStream = target, s
+	if err != nil {
+		d.notified.Store(notified)
+	} else if !d.capturing {
+		d.launched, d.lastStream = target, d.on
 	}
 	return err
+}
+
+func (d *Device) launch(f cuda.Function, blocks, threads int, a *gpu.Args, parameter []byte) error {
+	if d.blocking || d.capturing { // no kernel to follow, or a graph
+		return d.GPU.Launch(f, blocks, threads, a.SharedBytes(), d.on, parameter)
+	}
+	return d.GPU.LaunchEarly(f, blocks, threads, a.SharedBytes(), d.on, parameter)
 }

@@ -34,7 +34,12 @@ func (d *Device) viewsOf(ctx context.Context, r *DeviceRoute, region *devmem.Reg
 	if known {
 		return table.ptr, nil
 	}
+	return d.share(ctx, r, region, table)
+}
 
+// share fills a table, which may have no memory yet.
+func (d *Device) share(ctx context.Context, r *DeviceRoute, region *devmem.Region, table viewTable) (cuda.Ptr, error) {
+	v := &r.views
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(d.Life, cancel)()
@@ -45,14 +50,14 @@ func (d *Device) viewsOf(ctx context.Context, r *DeviceRoute, region *devmem.Reg
 			return 0, &LinkError{link.Peer, err}
 		}
 		if address != 0 {
-			entries[link.index] = address - region.Ptr + 1
+			entries[r.row(link.Peer)] = address - region.Ptr + 1
 		}
 	}
 	var err error
 	if table.ptr == 0 {
 		table.ptr, err = d.upload(hostmem.AsBytes(entries))
 	} else {
-		err = d.GPU.Write(table.ptr, hostmem.AsBytes(entries), d.stream)
+		err = d.GPU.Write(table.ptr, hostmem.AsBytes(entries), d.setUp)
 	}
 	if err != nil {
 		return 0, err

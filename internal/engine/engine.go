@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -20,11 +21,13 @@ import (
 
 // Rank is what both engines need to know of their rank.
 type Rank struct {
-	Size    int
-	Chooser *transport.Chooser
+	Self, Size int
+	Chooser    *transport.Chooser
 	// Pair describes the way to a peer, for the link that topic names.
 	Pair  func(peer int, topic string) *transport.Pair
 	Crowd spin.Crowd
+	// Summon has a peer call its engine's Summoned, whatever else it is doing.
+	Summon func(ctx context.Context, peer int, device bool) error
 
 	// Aborted ends every wait. It is never cleared. Life ends soon after it
 	// is set, for the waits that do not poll.
@@ -41,6 +44,8 @@ type Call struct {
 	Type  kernels.Type
 	Op    kernels.Op
 	Shape plan.Shape
+	// Expose has partners offer each other their buffers.
+	Expose bool
 }
 
 // ErrAborted is what a call returns once Rank.Aborted is set.
@@ -101,22 +106,36 @@ func connectAll[L any](ctx context.Context, peers []int, dial func(ctx context.C
 	return links, group.Wait()
 }
 
-// partners returns the peers to which a channel lends or from which it
-// borrows, once each. The relation is symmetric.
-func partners(steps plan.Channel) []int {
-	var peers []int
-	seen := map[int]bool{plan.Local: true}
+// A partner is a peer to which a channel lends, or from which it borrows. The
+// relation is symmetric.
+type partner struct {
+	peer int
+	// By plan.Buffer: those of ours that the peer uses, and the reverse.
+	lends, borrows [3]bool
+}
+
+func partners(steps plan.Channel) []partner {
+	var all []partner
+	index := map[int]int{}
 	for _, step := range steps {
-		for _, operands := range [][]plan.Operand{step.Srcs, step.Dsts} {
-			for _, o := range operands {
-				if lends(step, o) && !seen[o.Peer] {
-					seen[o.Peer] = true
-					peers = append(peers, o.Peer)
-				}
+		for _, o := range slices.Concat(step.Srcs, step.Dsts) {
+			if o.Peer == plan.Local || !lends(step, o) {
+				continue
+			}
+			if _, seen := index[o.Peer]; !seen {
+				index[o.Peer], all = len(all), append(all, partner{peer: o.Peer})
+			}
+			switch p := &all[index[o.Peer]]; step.Kind {
+			case plan.Lend:
+				p.lends[plan.Input] = true
+			case plan.Land:
+				p.lends[plan.Output] = true
+			default:
+				p.borrows[o.Buffer] = true
 			}
 		}
 	}
-	return peers
+	return all
 }
 
 // lends reports whether an operand needs no message once buffers are exposed.

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"sync"
@@ -41,7 +42,11 @@ func OpenGPU(ordinal int) (*GPU, error) {
 	if device.Major < 7 {
 		return nil, fmt.Errorf("GPU %d (%s) is sm_%d%d; the kernels need sm_70 or later", ordinal, device.Name, device.Major, device.Minor)
 	}
-	module, err := device.Load(gpu.Image)
+	image, err := gpu.Image()
+	if err != nil {
+		return nil, err
+	}
+	module, err := device.Load(image)
 	if err != nil {
 		return nil, fmt.Errorf("loading the kernels, which need a driver for CUDA 12 or later: %w", err)
 	}
@@ -57,6 +62,9 @@ func OpenGPU(ordinal int) (*GPU, error) {
 				}
 			}
 		}
+	}
+	if err := errors.Join(g.load(module, gpu.TransferKernel), g.load(module, gpu.PutKernel)); err != nil {
+		return nil, err
 	}
 	gpus[ordinal] = g
 	return g, nil

@@ -15,17 +15,8 @@ import (
 // Host runs plans over host memory.
 type Host struct {
 	*Rank
-	peers map[hostKey]*hostPeer
-
-	// The call in hand.
-	ctx     context.Context
-	route   *HostRoute
-	tag     uint64
-	own     side
-	stream  bool
-	pending bool // the partners' offers have yet to be read
-	never   bool
-	pass    kernels.Pass
+	peers     map[hostKey]*hostPeer
+	transfers hostTransfers
 }
 
 type hostKey struct{ peer, slotBytes int }
@@ -48,14 +39,37 @@ type hostPeer struct {
 	inside   bool
 }
 
-// HostRoute is a plan bound to links.
+// HostRoute is a plan bound to links. It runs one call at a time.
 type HostRoute struct {
+	*Rank
 	channels []hostChannel
-	peers    []*hostPeer
-	partners []*hostPeer // mappers that the plan lends to or borrows from
+	mappers  []hostPartner
 	streams  []*hostPeer
 	// Operands of the widest step.
 	operands, srcs, dsts [][]byte // the last two are halves of the first
+	never                bool
+
+	// The call in hand.
+	ctx      context.Context
+	tag      uint64
+	own      side
+	partners []hostPartner // mappers, or none
+	stream   bool
+	pass     kernels.Pass
+	// With polling, a wait returns errBlocked, and the call can be resumed.
+	polling bool
+	progress
+}
+
+type hostPartner struct {
+	*hostPeer
+	lends [3]bool
+}
+
+// progress is how far a call has come.
+type progress struct {
+	offered, accepted    int // partners
+	channel, round, step int
 }
 
 type hostChannel struct {
@@ -79,15 +93,22 @@ type hostOperand struct {
 	block  int
 }
 
-// NewHost returns an engine without links.
-func NewHost(r *Rank) *Host { return &Host{Rank: r, peers: map[hostKey]*hostPeer{}} }
+// NewHost returns an engine without links. Any goroutine may call transferSlot,
+// which gives the slot size of the links for transfers.
+func NewHost(r *Rank, transferSlot func() int) *Host {
+	h := &Host{Rank: r, peers: map[hostKey]*hostPeer{}}
+	h.transfers.duplexes.init(r, false, func(ctx context.Context, peer int, topic string) (*hostPeer, error) {
+		return h.connect(ctx, peer, "host/"+topic, transferSlot())
+	})
+	return h
+}
 
 // Route connects what a plan needs. Its peers must do the same.
 func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRoute, error) {
 	ranks := p.Peers()
 	missing := slices.DeleteFunc(slices.Clone(ranks), func(peer int) bool { return h.peers[hostKey{peer, slotBytes}] != nil })
 	made, err := connectAll(ctx, missing, func(ctx context.Context, peer int) (*hostPeer, error) {
-		return h.connect(ctx, peer, slotBytes)
+		return h.connect(ctx, peer, fmt.Sprint("host/", slotBytes), slotBytes)
 	})
 	for _, peer := range made {
 		if peer != nil {
@@ -97,34 +118,37 @@ func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRou
 	if err != nil {
 		return nil, err
 	}
-	r := new(HostRoute)
-	for _, rank := range ranks {
-		peer := h.peers[hostKey{rank, slotBytes}]
-		if r.peers = append(r.peers, peer); peer.stream != nil {
-			r.streams = append(r.streams, peer)
+	return h.newRoute(p, func(rank int) *hostPeer { return h.peers[hostKey{rank, slotBytes}] }), nil
+}
+
+func (h *Host) newRoute(p *plan.Plan, peer func(rank int) *hostPeer) *HostRoute {
+	r := &HostRoute{Rank: h.Rank}
+	for _, rank := range p.Peers() {
+		if peer(rank).stream != nil {
+			r.streams = append(r.streams, peer(rank))
 		}
 	}
-	for _, rank := range partners(slices.Concat(p.Channels...)) {
-		if peer := h.peers[hostKey{rank, slotBytes}]; peer.mapper != nil {
-			r.partners = append(r.partners, peer)
+	for _, partner := range partners(slices.Concat(p.Channels...)) {
+		if peer(partner.peer).mapper != nil {
+			r.mappers = append(r.mappers, hostPartner{peer(partner.peer), partner.lends})
 		}
 	}
 	srcs, dsts := 0, 0
 	for _, channel := range p.Channels {
 		bound := hostChannel{maxLag: channel.MaxLag()}
 		for _, s := range channel {
-			bound.steps = append(bound.steps, h.bind(s, slotBytes))
+			bound.steps = append(bound.steps, r.bind(s, peer))
 			srcs, dsts = max(srcs, len(s.Srcs)), max(dsts, len(s.Dsts))
 		}
 		r.channels = append(r.channels, bound)
 	}
 	r.operands = make([][]byte, srcs+dsts)
 	r.srcs, r.dsts = r.operands[:srcs], r.operands[srcs:]
-	return r, nil
+	return r
 }
 
-func (h *Host) connect(ctx context.Context, rank, slotBytes int) (*hostPeer, error) {
-	link, kind, err := h.Chooser.Host(ctx, h.Pair(rank, fmt.Sprint("host/", slotBytes)), slotBytes)
+func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes int) (*hostPeer, error) {
+	link, kind, err := h.Chooser.Host(ctx, h.Pair(rank, topic), slotBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -136,12 +160,12 @@ func (h *Host) connect(ctx context.Context, rank, slotBytes int) (*hostPeer, err
 	return peer, nil
 }
 
-func (h *Host) bind(s plan.Step, slotBytes int) hostStep {
+func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 	operands := func(list []plan.Operand) (bound []hostOperand) {
 		for _, o := range list {
-			b := hostOperand{buffer: &h.own[o.Buffer], block: o.Block}
+			b := hostOperand{buffer: &r.own[o.Buffer], block: o.Block}
 			if o.Peer != plan.Local {
-				b.peer = h.peers[hostKey{o.Peer, slotBytes}]
+				b.peer = peer(o.Peer)
 				b.buffer = &b.peer.borrowed[o.Buffer]
 			}
 			bound = append(bound, b)
@@ -150,7 +174,7 @@ func (h *Host) bind(s plan.Step, slotBytes int) hostStep {
 	}
 	step := hostStep{
 		kind: s.Kind, partial: s.Partial, block: s.Block, lag: s.Lag, wide: s.Wide,
-		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &h.never,
+		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &r.never,
 	}
 	from, to := step.srcs[0].peer, step.dsts[0].peer
 	switch s.Kind {
@@ -169,6 +193,9 @@ func (h *Host) Traffic() []Traffic {
 	for _, peer := range h.peers {
 		all = append(all, peer.Traffic)
 	}
+	for _, peer := range h.transfers.duplexes.links() {
+		all = append(all, peer.Traffic)
+	}
 	return all
 }
 
@@ -176,6 +203,9 @@ func (h *Host) Traffic() []Traffic {
 func (h *Host) Close() error {
 	var err error
 	for _, peer := range h.peers {
+		err = errors.Join(err, peer.link.Close())
+	}
+	for _, peer := range h.transfers.duplexes.close() {
 		err = errors.Join(err, peer.link.Close())
 	}
 	clear(h.peers)

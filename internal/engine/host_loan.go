@@ -11,28 +11,35 @@ import (
 // has given them back. Offers are read only when a step needs them, so ranks
 // with private buffers lose no time.
 
-func (h *Host) offer() error {
-	for _, p := range h.route.partners {
-		offer, err := h.reserve(p, p.signals, transport.OfferBytes)
+func (r *HostRoute) offer() error {
+	for ; r.offered < len(r.partners); r.offered++ {
+		p := &r.partners[r.offered]
+		offer, err := r.reserve(p.hostPeer, p.signals, transport.OfferBytes)
 		if err != nil {
 			return err
 		}
-		p.lent[plan.Input], p.lent[plan.Output], err = p.mapper.Offer(offer, h.own[plan.Input], h.own[plan.Output])
+		p.lent[plan.Input], p.lent[plan.Output], err = p.mapper.Offer(offer, r.lendable(p, plan.Input), r.lendable(p, plan.Output))
 		if err == nil {
-			err = p.signals.Commit(h.tag)
+			err = p.signals.Commit(r.tag)
 		}
 		if err != nil {
 			return &LinkError{p.Peer, err}
 		}
 	}
-	h.pending = true
 	return nil
 }
 
-func (h *Host) accept() error {
-	h.pending = false
-	for _, p := range h.route.partners {
-		offer, err := h.peek(p, p.signals, transport.OfferBytes)
+func (r *HostRoute) lendable(p *hostPartner, b plan.Buffer) []byte {
+	if !p.lends[b] || len(r.own[b]) == 0 {
+		return nil
+	}
+	return r.own[b]
+}
+
+func (r *HostRoute) accept() error {
+	for ; r.accepted < len(r.partners); r.accepted++ {
+		p := &r.partners[r.accepted]
+		offer, err := r.peek(p.hostPeer, p.signals, transport.OfferBytes)
 		if err != nil {
 			return err
 		}
@@ -40,7 +47,7 @@ func (h *Host) accept() error {
 		if p.guard.Revoked() {
 			return &LinkError{p.Peer, ErrRevoked}
 		}
-		src, dst, err := p.mapper.Accept(offer, len(h.own[plan.Input]))
+		src, dst, err := p.mapper.Accept(offer)
 		if err != nil {
 			return &LinkError{p.Peer, err}
 		}
@@ -53,30 +60,28 @@ func (h *Host) accept() error {
 	return nil
 }
 
-func (h *Host) settle() error {
-	if h.pending {
-		if err := h.accept(); err != nil {
-			return err
-		}
+func (r *HostRoute) settle() error {
+	if err := r.accept(); err != nil {
+		return err
 	}
-	for _, p := range h.route.partners {
+	for _, p := range r.partners {
 		if !p.inside {
 			continue
 		}
-		p.borrowed, p.inside = side{}, false
-		p.guard.Leave()
-		if _, err := h.reserve(p, p.signals, 1); err != nil {
+		if _, err := r.reserve(p.hostPeer, p.signals, 1); err != nil {
 			return err
 		}
-		if err := p.signals.Commit(h.tag); err != nil {
+		p.borrowed, p.inside = side{}, false
+		p.guard.Leave()
+		if err := p.signals.Commit(r.tag); err != nil {
 			return &LinkError{p.Peer, err}
 		}
 	}
-	for _, p := range h.route.partners {
+	for _, p := range r.partners {
 		if p.lent == [3]bool{} {
 			continue
 		}
-		if _, err := h.peek(p, p.signals, 1); err != nil {
+		if _, err := r.peek(p.hostPeer, p.signals, 1); err != nil {
 			return err
 		}
 		p.signals.Release()
@@ -88,18 +93,23 @@ func (h *Host) settle() error {
 	return nil
 }
 
-// reclaim ends all loans after a failure.
-func (h *Host) reclaim(failure error) error {
-	for _, p := range h.route.partners {
+// revoke tells the partners of a failure.
+func (r *HostRoute) revoke() {
+	for _, p := range r.partners {
 		p.borrowed = side{}
 		p.guard.Leave()
 		p.guard.Revoke()
 	}
-	for _, p := range h.route.partners {
+}
+
+// reclaim ends all loans after a failure.
+func (r *HostRoute) reclaim(failure error) error {
+	r.revoke()
+	for _, p := range r.partners {
 		if p.lent == [3]bool{} {
 			continue
 		}
-		if err := p.mapper.Reclaim(h.own[plan.Output]); err != nil {
+		if err := p.mapper.Reclaim(r.own[plan.Output]); err != nil {
 			failure = errors.Join(failure, err)
 		}
 	}

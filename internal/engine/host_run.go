@@ -15,112 +15,125 @@ const streamBytes = 12 << 20
 // HostCall is a Call made ready to run any number of times.
 type HostCall struct {
 	Call
-	route                  *HostRoute
-	reducer                kernels.Reducer
-	size, wideSize         int
-	chunks                 int
-	blockBytes, chunkBytes int
+	route          *HostRoute
+	reducer        kernels.Reducer
+	size, wideSize int
+	chunks         int
 }
 
-// Prepare binds a call to a route.
-func (h *Host) Prepare(r *HostRoute, c Call) HostCall {
+// Prepare binds a call to the route.
+func (r *HostRoute) Prepare(c Call) HostCall {
+	size := c.Type.Size()
 	return HostCall{
-		Call: c, route: r, reducer: kernels.NewReducer(c.Type, c.Op, h.Size),
-		size: c.Type.Size(), wideSize: kernels.Accumulator(c.Type, c.Op).Size(), chunks: c.Shape.Chunks(),
-		blockBytes: c.Shape.BlockLen * c.Type.Size(), chunkBytes: c.Shape.ChunkLen * c.Type.Size(),
+		Call: c, route: r, reducer: kernels.NewReducer(c.Type, c.Op, r.Size),
+		size: size, wideSize: kernels.Accumulator(c.Type, c.Op).Size(), chunks: c.Shape.Chunks(),
 	}
 }
 
-// Run does call number seq. When it returns, with an error too, no peer will
-// touch the buffers again. After an error the engine can only be closed.
-func (h *Host) Run(ctx context.Context, c *HostCall, seq uint64, dst, src []byte) error {
+// Run does call number seq. A buffer that the rank's plan does not use may be
+// nil. When Run returns, with an error too, no peer will touch the buffers
+// again. After an error the engine can only be closed.
+func (c *HostCall) Run(ctx context.Context, seq uint64, dst, src []byte) error {
 	const golden = 0x9e3779b97f4a7c15
 	r := c.route
-	h.ctx, h.route, h.tag = ctx, r, c.Tag+seq*golden
-	h.own[plan.Input], h.own[plan.Output] = src, dst
-	h.stream = len(dst) >= streamBytes && hostmem.Address(dst) != hostmem.Address(src)
-	err := h.run(c)
+	r.start(ctx, c, c.Tag+seq*golden, dst, src)
+	return r.finish(r.resume(c))
+}
+
+func (r *HostRoute) start(ctx context.Context, c *HostCall, tag uint64, dst, src []byte) {
+	r.ctx, r.tag, r.progress, r.partners = ctx, tag, progress{}, r.mappers[:0]
+	r.own[plan.Input], r.own[plan.Output] = src, dst
+	if c.Expose {
+		r.partners = r.mappers
+	}
+	r.stream = c.Shape.Count*c.size >= streamBytes && (len(dst) != len(src) || hostmem.Address(dst) != hostmem.Address(src))
+}
+
+func (r *HostRoute) finish(err error) error {
 	if err != nil {
-		err = h.reclaim(err)
+		err = r.reclaim(err)
 	}
 	// The caller's memory is not ours to keep alive.
-	h.ctx, h.own[plan.Input], h.own[plan.Output] = nil, nil, nil
+	r.ctx, r.own[plan.Input], r.own[plan.Output] = nil, nil, nil
 	for i := 0; i < len(r.operands); i++ { // clear would cost a tenth of a small call
 		r.operands[i] = nil
 	}
 	return err
 }
 
-func (h *Host) run(c *HostCall) error {
-	r := c.route
-	if len(r.partners) > 0 {
-		if err := h.offer(); err != nil {
+// resume runs the call from where it last stopped.
+func (r *HostRoute) resume(c *HostCall) error {
+	if r.offered < len(r.partners) {
+		if err := r.offer(); err != nil {
 			return err
 		}
 	}
-	for i := range r.channels {
-		if err := h.runChannel(c, &r.channels[i]); err != nil {
+	for ; r.channel < len(r.channels); r.channel++ {
+		if err := r.runChannel(c, &r.channels[r.channel]); err != nil {
 			return err
 		}
 	}
 	if len(r.streams) > 0 {
-		if err := h.flush(); err != nil {
+		if err := r.flush(); err != nil {
 			return err
 		}
 	}
 	if len(r.partners) > 0 {
-		return h.settle()
+		return r.settle()
 	}
 	return nil
 }
 
-func (h *Host) runChannel(c *HostCall, channel *hostChannel) error {
-	for round := range c.chunks + channel.maxLag {
-		for i := range channel.steps {
+func (r *HostRoute) runChannel(c *HostCall, channel *hostChannel) error {
+	for round, i := r.round, r.step; round < c.chunks+channel.maxLag; round, i = round+1, 0 {
+		for ; i < len(channel.steps); i++ {
 			s := &channel.steps[i]
 			chunk := round - s.lag
 			if uint(chunk) >= uint(c.chunks) || *s.skip {
 				continue
 			}
 			if n := c.Shape.Len(s.block, chunk); n > 0 {
-				if err := h.step(c, s, chunk*c.chunkBytes, n); err != nil {
+				if err := r.runStep(c, s, chunk, n); err != nil {
+					r.round, r.step = round, i
 					return err
 				}
 			}
 		}
 		// A call on lent buffers never waits, so it looks here.
 		if round%16 == 15 {
-			if err := h.ended(h.ctx); err != nil {
+			if err := r.ended(r.ctx); err != nil {
 				return err
 			}
 		}
 	}
+	r.round, r.step = 0, 0
 	return nil
 }
 
 // direct reports whether an operand is memory at hand and not a message.
 func (o *hostOperand) direct() bool { return *o.buffer != nil }
 
-// memory returns the bytes at an offset within a direct operand's block.
-func (o *hostOperand) memory(c *HostCall, offset, bytes int) []byte {
-	offset += o.block * c.blockBytes
+// memory returns a chunk of a direct operand.
+func (o *hostOperand) memory(c *HostCall, chunk, bytes int) []byte {
+	offset := c.Shape.Offset(o.block, chunk) * c.size
 	return (*o.buffer)[offset : offset+bytes]
 }
 
-// step runs one step on n elements. A small call is little more than this, so
-// it tries each link itself before it calls what waits.
-func (h *Host) step(c *HostCall, s *hostStep, offset, n int) (err error) {
-	if h.pending && s.kind != plan.Lend {
-		if err := h.accept(); err != nil {
+// runStep runs one step on n elements, and changes nothing until it has all its
+// operands. A small call is little more than this, so it tries each link itself
+// before it calls what waits.
+func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) {
+	if r.accepted < len(r.partners) && s.kind != plan.Lend {
+		if err := r.accept(); err != nil {
 			return err
 		}
 	}
 	narrow := n * c.size
 	if s.streams {
-		return h.streamStep(c, s, offset, narrow)
+		return r.streamStep(c, s, chunk, narrow)
 	}
-	p := &h.pass
-	srcs, dsts := c.route.srcs[:len(s.srcs)], c.route.dsts[:len(s.dsts)]
+	p := &r.pass
+	srcs, dsts := r.srcs[:len(s.srcs)], r.dsts[:len(s.dsts)]
 	streamed, bytes := 0, narrow
 	if s.partial {
 		bytes = n * c.wideSize
@@ -128,13 +141,13 @@ func (h *Host) step(c *HostCall, s *hostStep, offset, n int) (err error) {
 	for i := range s.dsts {
 		o := &s.dsts[i]
 		if o.direct() {
-			if dsts[i] = o.memory(c, offset, bytes); h.stream && streamed == i {
+			if dsts[i] = o.memory(c, chunk, bytes); r.stream && streamed == i {
 				streamed++
 			}
 			continue
 		}
 		if dsts[i], err = o.peer.link.Reserve(bytes); dsts[i] == nil {
-			if dsts[i], err = h.awaitRoom(o.peer, o.peer.link, bytes, err); err != nil {
+			if dsts[i], err = r.awaitRoom(o.peer, o.peer.link, bytes, err); err != nil {
 				return err
 			}
 		}
@@ -146,26 +159,29 @@ func (h *Host) step(c *HostCall, s *hostStep, offset, n int) (err error) {
 			bytes = n * c.wideSize
 		}
 		if o.direct() {
-			srcs[i] = o.memory(c, offset, bytes)
+			srcs[i] = o.memory(c, chunk, bytes)
 			continue
 		}
-		if srcs[i], err = o.peer.link.Peek(h.tag, bytes); srcs[i] == nil {
-			if srcs[i], err = h.awaitMessage(o.peer, o.peer.link, bytes, err); err != nil {
+		if srcs[i], err = o.peer.link.Peek(r.tag, bytes); srcs[i] == nil {
+			if srcs[i], err = r.awaitMessage(o.peer, o.peer.link, bytes, err); err != nil {
 				return err
 			}
 		}
 	}
+	switch {
 	// A lone rank's plan is a copy, which a scaled sum must still multiply.
-	if s.kind == plan.Reduce || h.Size == 1 && c.Op.Kind() == kernels.Scaled {
+	case s.kind == plan.Reduce || r.Size == 1 && c.Op.Kind() == kernels.Scaled:
 		c.reducer.Reduce(p)
-	} else {
+	case hostmem.Address(dsts[0]) != hostmem.Address(srcs[0]):
 		kernels.Copy(dsts, srcs[0], streamed)
+	case len(dsts) > 1: // in place, our own part is there already
+		kernels.Copy(dsts[1:], srcs[0], streamed-1)
 	}
-	return h.publish(s, dsts, srcs)
+	return r.publish(s, dsts, srcs)
 }
 
 // publish frees a step's incoming messages and sends its outgoing ones.
-func (h *Host) publish(s *hostStep, dsts, srcs [][]byte) error {
+func (r *HostRoute) publish(s *hostStep, dsts, srcs [][]byte) error {
 	for i := range s.srcs {
 		o := &s.srcs[i]
 		if o.peer == nil {
@@ -186,7 +202,7 @@ func (h *Host) publish(s *hostStep, dsts, srcs [][]byte) error {
 		}
 		o.peer.Written += uint64(len(dsts[i]))
 		if !o.direct() {
-			if err := o.peer.link.Commit(h.tag); err != nil {
+			if err := o.peer.link.Commit(r.tag); err != nil {
 				return &LinkError{o.peer.Peer, err}
 			}
 		}
@@ -195,12 +211,13 @@ func (h *Host) publish(s *hostStep, dsts, srcs [][]byte) error {
 }
 
 // streamStep does a plain copy between memory and a socket without a slot.
-func (h *Host) streamStep(c *HostCall, s *hostStep, offset, bytes int) error {
-	src, dst := &s.srcs[0], &s.dsts[0]
-	if src.peer == nil {
-		dst.peer.Written += uint64(bytes)
-		return h.send(dst.peer, src.memory(c, offset, bytes))
+func (r *HostRoute) streamStep(c *HostCall, s *hostStep, chunk, bytes int) (err error) {
+	if src, dst := &s.srcs[0], &s.dsts[0]; src.peer == nil {
+		if err = r.send(dst.peer, src.memory(c, chunk, bytes)); err == nil {
+			dst.peer.Written += uint64(bytes)
+		}
+	} else if err = r.receive(src.peer, dst.memory(c, chunk, bytes)); err == nil {
+		src.peer.Read += uint64(bytes)
 	}
-	src.peer.Read += uint64(bytes)
-	return h.receive(src.peer, dst.memory(c, offset, bytes))
+	return err
 }

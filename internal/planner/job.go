@@ -18,6 +18,7 @@ type Member struct {
 	// trying: a part of a machine, or whatever NCCL_HOSTID says.
 	Machine, Host, Process uint64
 	Nonce                  uint64 // tells apart the jobs of one process
+	NamesDevice            bool   // it chose its GPU before joining
 	CPUs                   unix.CPUSet
 	Transports             config.Transports
 	Algorithms             [config.Collectives]config.Algorithms

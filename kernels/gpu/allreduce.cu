@@ -3,67 +3,21 @@
 // Each thread block is a lane. It runs one channel of the plan on its own
 // share of the chunks, and meets only the same lane of its peers. Sequence
 // numbers live in device memory, so a captured launch can be replayed.
-#include "lines.cuh"
-#include "steps.cuh"
-
-constexpr int THREADS = 512;
-
-// enter copies the lane's links and code to shared memory, with one load a
-// thread. It returns false if the lane must not run.
-INLINE bool enter(const Args& a, const char* code) {
-  constexpr u32 LINK_PIECES = sizeof(Link) / 16;
-  const u32 link_pieces = a.link_count * LINK_PIECES;
-  Lane* lane = a.lanes + blockIdx.x;
-  u32 busy = 0, failed = 0;
-  await_previous_kernel();
-  if (threadIdx.x == blockDim.x - 1) busy = swap_word(&lane->running, 1), failed = lane->failed;
-#pragma unroll 1
-  for (u32 i = threadIdx.x; i < link_pieces + a.cached_bytes / 16; i += blockDim.x) {
-    const uint4* piece = (const uint4*)code + (i - link_pieces);
-    if (i < link_pieces) piece = (const uint4*)&stored_link(a, i / LINK_PIECES) + i % LINK_PIECES;
-    ((uint4*)links(a))[i] = load16(piece);
-  }
-  if (busy || failed) report(a.status, busy ? OVERLAP : ABORTED, 0);
-  return !__syncthreads_or(busy || failed);
-}
-
-INLINE void leave(const Args& a, bool ok) {
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  a.lanes[blockIdx.x].running = 0;
-  if (!ok) a.lanes[blockIdx.x].failed = 1;
-  if (a.flags & NOTIFY) {
-    if (increment(a.finished) + 1 == a.finished_target) store_release(&a.status->done, a.finished_target);
-  } else if (a.flags & COUNTED) {
-    increment_blindly(a.finished);
-  }
-}
-
-template <class Op, bool IN_LINES> INLINE void run(const Args& a) {
-  Channel c = {nullptr, 0, blockIdx.x, gridDim.x};
-  if (a.channels > 1) c = {nullptr, blockIdx.x % a.channels, blockIdx.x / a.channels, gridDim.x / a.channels};
-  const char* code = a.programs + c.number * a.program_bytes;
-  c.code = (const Program*)(IN_LINES || a.cached_bytes ? program_cache(a) : code);
-  if constexpr (IN_LINES) {
-    leave(a, enter(a, code) && run_lines<Op>(a, c));
-  } else {
-    // The pass needs the registers, and a spilled one is lost from L1 at every acquire.
-    Channel& shared = *(Channel*)shared_memory();
-    if (threadIdx.x == 0) shared = c;
-    leave(a, enter(a, code) && run_bulk<Op>(a, shared));
-  }
-}
+#include "launch.cuh"
 
 #ifndef GOCCL_EMULATED
-#define KERNEL(name, ...) \
-  extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const __grid_constant__ Args a) { run<__VA_ARGS__>(a); }
+#define KERNEL(name, Parameter, ...) \
+  extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const __grid_constant__ Parameter p) { __VA_ARGS__(p); }
 #else
-#define KERNEL(name, ...) \
-  extern "C" void name(const void* args) { run<__VA_ARGS__>(*(const Args*)args); }
+#define KERNEL(name, Parameter, ...) \
+  extern "C" void name(const void* p) { __VA_ARGS__(*(const Parameter*)p); }
 #endif
 
+KERNEL(transfer, TransferArgs, run_transfers)
+KERNEL(put_table, PutArgs, run_put)
+
 // KernelName in kernels.go gives these names.
-#define KERNELS(name, Op) KERNEL(bulk_##name, Op, false) KERNEL(lines_##name, Op, true)
+#define KERNELS(name, Op) KERNEL(bulk_##name, Args, run<Op, false>) KERNEL(lines_##name, Args, run<Op, true>)
 #define INTEGER(bits)                          \
   KERNELS(sum_int##bits, IntSum<u##bits>)      \
   KERNELS(prod_int##bits, IntProd<u##bits>)    \

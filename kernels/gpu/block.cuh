@@ -15,10 +15,11 @@ struct alignas(16) Signal {
   u64 value;
 };
 
-// Shared memory holds a Channel, max_operands ports, as many signals, the
-// links, and the program if it is short.
-constexpr u32 CHANNEL_BYTES = 64;
-INLINE Port* ports() { return (Port*)(shared_memory() + CHANNEL_BYTES); }
+// Shared memory holds a Channel, the call's tag, a transfer's Args,
+// max_operands ports, as many signals, the links, and the program if it is short.
+INLINE u64& call_tag() { return *(u64*)(shared_memory() + 56); }
+INLINE Args& transfer_args() { return *(Args*)(shared_memory() + 64); }
+INLINE Port* ports() { return (Port*)(shared_memory() + 320); }
 INLINE Signal* signals(const Args& a) { return (Signal*)(ports() + a.max_operands); }
 INLINE Link* links(const Args& a) { return (Link*)(signals(a) + a.max_operands); }
 INLINE char* program_cache(const Args& a) { return (char*)(links(a) + a.link_count); }
@@ -37,13 +38,15 @@ struct Channel {
 
   INLINE const Step* steps() const { return (const Step*)(code + 1); }
   INLINE const Operand* operands() const { return (const Operand*)(steps() + code->steps); }
-  INLINE const u32* partners() const { return (const u32*)(operands() + code->operands); }
+  INLINE const Partner* partners() const { return (const Partner*)(operands() + code->operands); }
 };
+
+INLINE u64 block_start(const Args& a, u32 block) { return a.bounds ? a.bounds[block] : block * a.block_len; }
 
 // clip returns how many of `count` elements from `start` a block has.
 INLINE u64 clip(const Args& a, u32 block, u64 start, u64 count) {
-  i64 in_block = a.block_len - start, in_buffer = a.count - block * a.block_len - start;
-  i64 left = in_block < in_buffer ? in_block : in_buffer;
+  u64 end = block_start(a, block + 1);
+  i64 left = (end < a.count ? end : a.count) - block_start(a, block) - start;
   return left <= 0 ? 0 : left < count ? left : count;
 }
 

@@ -4,10 +4,6 @@
 #include "block.cuh"
 #include "ops.cuh"
 
-#ifndef TILE_FOLDS
-#define TILE_FOLDS 4
-#endif
-
 template <class T, int N> struct Pack {
   T v[N];
 };
@@ -45,10 +41,11 @@ struct Bulk {
   u32* tickets;
   bool aligned;  // all ports are on 16-byte boundaries
   u32 srcs, dsts, wide, partial;
+  u32 first_dst;  // srcs, or one more to pass over a copy onto itself
 
   template <class P, int U> INLINE void scatter(const P (&packs)[U], u64 skip, u64 i, u64 end) const {
 #pragma unroll 1
-    for (u32 d = srcs; d < srcs + dsts; d++) {
+    for (u32 d = first_dst; d < srcs + dsts; d++) {
 #pragma unroll
       for (int u = 0; u < U; u++) {
         if (i + u * WARP < end) store_pack(ports()[d].at + skip * sizeof packs[0].v[0], i + u * WARP, packs[u]);
@@ -106,7 +103,7 @@ struct Bulk {
 
   // sweep handles `end` packs, after the first `skip` elements.
   template <int N, int U, int S, class Op> INLINE void sweep(const Op& op, u64 skip, u64 end) const {
-    constexpr u32 FOLD = U * WARP, LONG_TILE = TILE_FOLDS;
+    constexpr u32 FOLD = U * WARP, LONG_TILE = 4;
     bool drawn = N > 1 && tickets && end > 2 * LONG_TILE * FOLD * warps && end >> 36 == 0;
     u32 folds = drawn ? LONG_TILE : 1, last = (end - 1) / (LONG_TILE * FOLD);
     for (u64 tile = warp; tile * folds * FOLD < end;) {

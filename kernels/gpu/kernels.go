@@ -5,9 +5,12 @@
 package gpu
 
 import (
+	"bytes"
+	"compress/gzip"
 	"crypto/sha256"
 	"embed"
 	"fmt"
+	"io"
 	"io/fs"
 
 	"github.com/goccl/goccl/kernels"
@@ -20,10 +23,19 @@ import (
 //go:embed *.cu *.cuh
 var Source embed.FS
 
-// Image is a fat binary with machine code for sm_70 to sm_120, and PTX.
+// Packed is the gzipped [Image].
 //
-//go:embed kernels.fatbin
-var Image []byte
+//go:embed kernels.fatbin.gz
+var Packed []byte
+
+// Image returns a fat binary with machine code for sm_70 to sm_120, and PTX.
+func Image() ([]byte, error) {
+	reader, err := gzip.NewReader(bytes.NewReader(Packed))
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(reader)
+}
 
 // Threads is the size of a thread block.
 const Threads = 512

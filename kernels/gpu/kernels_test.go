@@ -7,7 +7,7 @@ import (
 )
 
 func TestImageIsCurrent(t *testing.T) {
-	want, err := Stamp(Image)
+	want, err := Stamp(Packed)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -16,16 +16,16 @@ func TestImageIsCurrent(t *testing.T) {
 		t.Fatal(err)
 	}
 	if string(got) != want {
-		t.Errorf("kernels.fatbin is stale: run go generate ./kernels/gpu\nstamp:\n%swant:\n%s", got, want)
+		t.Errorf("kernels.fatbin.gz is stale: run go generate ./kernels/gpu\nstamp:\n%swant:\n%s", got, want)
 	}
-	if len(Image) >= 8_000_000 {
-		t.Errorf("the image has %d bytes; the limit is 8 MB", len(Image))
+	if len(Packed) >= 8_000_000 {
+		t.Errorf("the image has %d bytes; the limit is 8 MB", len(Packed))
 	}
 }
 
 // layout.cuh asserts the same sizes.
 func TestLayoutSizes(t *testing.T) {
-	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 192 || link != LinkBytes {
+	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 216 || link != LinkBytes {
 		t.Errorf("Args has %d bytes and Link %d", args, link)
 	}
 }

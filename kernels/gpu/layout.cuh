@@ -10,6 +10,11 @@ enum : u32 {  // Args::flags
   SRC_PEER_ACCESSIBLE = 4,
   DST_PEER_ACCESSIBLE = 8,
   EXPOSE = 16,
+  NEW_CALL = 32,
+  PACK = 64,
+  UNPACK = 128,
+  DRAW_TILES = 256,
+  NUMBERED = 512,
 };
 enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4 };  // Link::flags
 enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
@@ -80,7 +85,22 @@ struct Status {  // in pinned host memory
 };
 
 struct Lane {
-  u32 running, failed, pad[6];
+  u32 running, failed, calls, pad[5];
+};
+
+struct Partner {
+  u32 link;
+  u16 lends, borrows;  // 1 << buffer for each of ours that it uses, and the reverse
+};
+
+struct alignas(16) Piece {
+  char *src, *dst;
+  u64 offset, bytes;
+};
+
+struct Tally {
+  u32 finished, arrived;
+  u64 meetings;
 };
 
 struct Args {
@@ -90,9 +110,12 @@ struct Args {
   char* programs;
   Link* links;
   Lane* lanes;
-  u32* finished;
+  Tally* tally;
   Status* status;
   const u64 *src_views, *dst_views;
+  const u64* bounds;
+  const Piece* pieces;
+  u64 piece_count;
   u32 chunk_len, channels, program_bytes, cached_bytes;
   u32 link_count, link_lanes, max_operands;
   u32 slot_bytes, line_bytes;
@@ -103,4 +126,30 @@ struct Args {
   double factor;
 };
 
-static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 192, "layout.go differs");
+struct Transfer {
+  char *src, *dst;
+  u64 count, tag;
+  char* program;
+  Link* link;
+  const u64* views;
+  u32 rounds, chunk_len, flags;
+  u32 lanes, first_block, blocks;
+};
+
+constexpr u32 INLINE_TRANSFERS = 8;
+
+struct TransferArgs {
+  Args common;
+  const Transfer* table;
+  u64 count;
+  Transfer few[INLINE_TRANSFERS];
+};
+
+struct PutArgs {
+  u64* to;
+  u64 count;
+  u64 words[500];
+};
+
+static_assert(sizeof(Transfer) == 80, "layout.go differs");
+static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 216, "layout.go differs");

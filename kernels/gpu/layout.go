@@ -18,11 +18,13 @@ type Args struct {
 	Programs           uint64 // one per channel, ProgramBytes apart
 	Links              uint64 // Link[LinkCount][LinkLanes]
 	Lanes              uint64 // LaneBytes of zeroed memory per lane
-	Finished           uint64 // a uint32 that counts the lanes of Counted launches
+	Tally              uint64 // zeroed memory that starts with a uint32, the lanes of Counted launches that have ended
 	Status             uint64
 	// A view table has, per link, 1 + the distance from a buffer to the peer's
 	// mapping of it, or 0. The table's address may be 0 too.
 	SrcViews, DstViews uint64
+	Bounds             uint64 // as in plan.Shape, or 0
+	Pieces, PieceCount uint64 // for Pack and Unpack
 
 	ChunkLen, Channels        uint32
 	ProgramBytes, CachedBytes uint32 // CachedBytes is ProgramBytes if the code is copied to shared memory, else 0
@@ -39,21 +41,68 @@ type Args struct {
 
 // Args.Flags.
 const (
-	Counted           = 1 << iota // each lane adds one to Finished
+	Counted           = 1 << iota // each lane adds one to Tally
 	Notify                        // the lane that reaches FinishedTarget writes it to Status.Done
 	SrcPeerAccessible             // other GPUs of this process can use Src as it is
 	DstPeerAccessible
-	Expose // offer the buffers to mapped partners
+	Expose    // offer the buffers to mapped partners
+	NewCall   // advance each lane's count of calls
+	Pack      // first copy the pieces into Src
+	Unpack    // last copy the pieces out of Dst
+	DrawTiles // nothing else is running the program, whose counters the warps may use
+	// Numbered makes the count of calls part of the tag. A message that a
+	// mistaken rank has left behind then matches no later call.
+	Numbered
+)
+
+// Piece is a part of a small call in a fused one.
+type Piece struct{ Src, Dst, Offset, Bytes uint64 }
+
+// Partner is a link over which a channel lends or borrows. The masks have
+// 1 << plan.Buffer for each of our buffers that the peer uses, and the reverse.
+type Partner struct {
+	Link           uint32
+	Lends, Borrows uint16
+}
+
+// Transfer is a plan of one step, with the fields of Args that are its own. It
+// has Lanes lanes, which Blocks thread blocks run in turn.
+type Transfer struct {
+	Src, Dst, Count, Tag      uint64 // the elements are bytes
+	Program, Link, Views      uint64
+	Rounds, ChunkLen, Flags   uint32
+	Lanes, FirstBlock, Blocks uint32
+}
+
+// TransferArgs is the parameter of TransferKernel.
+type TransferArgs struct {
+	Args
+	Table, Count uint64 // Table is 0 if Few holds the transfers
+	Few          [8]Transfer
+}
+
+// PutArgs is the parameter of PutKernel.
+type PutArgs struct {
+	To, Count uint64
+	Words     [500]uint64
+}
+
+// The kernels that reduce nothing.
+const (
+	TransferKernel = "transfer"  // runs many transfers side by side
+	PutKernel      = "put_table" // writes its parameter to device memory
 )
 
 // SharedBytes returns the shared memory that a block needs.
 func (a *Args) SharedBytes() int {
-	const channel, portAndSignal = 64, 32
-	return int(channel + a.MaxOperands*portAndSignal + a.LinkCount*LinkBytes + a.CachedBytes)
+	const fixed, portAndSignal = 320, 32
+	return int(fixed + a.MaxOperands*portAndSignal + a.LinkCount*LinkBytes + a.CachedBytes)
 }
 
-// Bytes returns a's own memory.
-func (a *Args) Bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(a)), unsafe.Sizeof(*a)) }
+// Bytes returns a parameter's own memory.
+func Bytes[P Args | TransferArgs | PutArgs](p *P) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
+}
 
 // Link is one lane's end of a link. The kernel owns the blank fields.
 type Link struct {

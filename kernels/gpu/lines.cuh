@@ -20,7 +20,7 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   u64 start = ((u64)round * c.lanes + c.lane) * a.chunk_len;
   u32 bytes = clip(a, operand.step_block, start, a.chunk_len) * a.size;
   if (operand.link < 0) {
-    ports()[index] = {(operand.buffer == INPUT ? a.src : a.dst) + (operand.block * a.block_len + start) * a.size, 0, bytes};
+    ports()[index] = {(operand.buffer == INPUT ? a.src : a.dst) + (block_start(a, operand.block) + start) * a.size, 0, bytes};
     return true;
   }
   Link& link = links(a)[operand.link];
@@ -28,12 +28,12 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   Inbox* inbox = operand.outgoing ? link.out : link.in;
   Header* header = &inbox->headers[number % DEPTH];
   ports()[index] = {line_slot(a, inbox, number), line_flag(number), bytes};
-  signals(a)[index] = {&header->tag, stamp(a.tag, number)};
+  signals(a)[index] = {&header->tag, stamp(call_tag(), number)};
   if (!operand.outgoing) return true;
   u32 credit = link.n.credit;
   if (!await_room(a, link, number, credit)) return false;
   if (operand.ordinal == 0) stored_link(a, operand.link).n.credit = credit;
-  store_line(header, stamp(a.tag, number), stamp(LINES_BIT | (bytes + 7) / 8 * 16, number));
+  store_line(header, stamp(call_tag(), number), stamp(LINES_BIT | (bytes + 7) / 8 * 16, number));
   return true;
 }
 

@@ -37,5 +37,5 @@ INLINE bool await_header(const Args& a, const Link& link, u32 number) {
   for (Patience patience{a.status}; !stamped(tag = load_acquire(&link.in->headers[number % DEPTH].tag), number);) {
     if (!patience.lasts()) return report(a.status, ABORTED, link.rank);
   }
-  return tag == stamp(a.tag, number) || report(a.status, MISMATCH, link.rank);
+  return tag == stamp(call_tag(), number) || report(a.status, MISMATCH, link.rank);
 }

@@ -17,7 +17,7 @@ INLINE bool bind(const Args& a, const Channel& c, const Step& step, u32 index, C
   char*& at = ports()[index].at;
   Signal& signal = signals(a)[index];
   signal.at = nullptr;
-  u64 offset = (operand.block * a.block_len + chunk.start) * a.size;
+  u64 offset = (block_start(a, operand.block) + chunk.start) * a.size;
   if (operand.link < 0) return at = (operand.buffer == INPUT ? a.src : a.dst) + offset, true;
 
   Link& link = links(a)[operand.link];
@@ -35,8 +35,19 @@ INLINE bool bind(const Args& a, const Channel& c, const Step& step, u32 index, C
   if (!await_room(a, link, number, link.n.credit)) return false;
   Header* header = &link.out->headers[number % DEPTH];
   store_relaxed(&header->length, stamp(bytes, number));
-  at = bulk_slot(a, link.out, number), signal = {&header->tag, stamp(a.tag, number)};
+  at = bulk_slot(a, link.out, number), signal = {&header->tag, stamp(call_tag(), number)};
   return true;
+}
+
+// Untyped stands for the op of a transfer, which copies bytes to one place.
+struct Untyped;
+template <class Op> constexpr bool IS_UNTYPED = false;
+template <> constexpr bool IS_UNTYPED<Untyped> = true;
+
+template <class T> INLINE void copy(const Args& a, Bulk pass) {
+  pass.srcs = 1, pass.wide = pass.partial = 0;
+  pass.first_dst = 1 + (ports()[0].at == ports()[1].at);
+  if (pass.first_dst <= pass.dsts) pass.run<IntSum<T>, true>(IntSum<T>(a));
 }
 
 template <class Op> INLINE bool run_step(const Args& a, const Channel& c, u32 index, Chunk chunk) {
@@ -49,17 +60,16 @@ template <class Op> INLINE bool run_step(const Args& a, const Channel& c, u32 in
   if (skewed && __syncthreads_or(!ok)) return false;
 
   u32 warps = blockDim.x / WARP;
-  Bulk pass = {chunk.count, threadIdx.x / WARP, warps, nullptr, !skewed, step.srcs, step.dsts, step.wide, step.partial};
+  Bulk pass = {chunk.count, threadIdx.x / WARP, warps, nullptr, !skewed, step.srcs, step.dsts, step.wide, step.partial, step.srcs};
   if (chunk.merged) {
     pass.warp += c.lane * warps, pass.warps *= c.lanes;
-    pass.tickets = &((Step*)(a.programs + c.number * a.program_bytes + sizeof(Program)))[index].tickets;
+    if (a.flags & DRAW_TILES) pass.tickets = &((Step*)(a.programs + c.number * a.program_bytes + sizeof(Program)))[index].tickets;
   }
-  if (reduces<Op>(a, step)) {
-    pass.run(Op(a));
+  if constexpr (IS_UNTYPED<Op>) {
+    bool words = ((u64)ports()[0].at | (u64)ports()[1].at | pass.count) % 4 == 0;
+    words ? (pass.count /= 4, copy<u32>(a, pass)) : copy<u8>(a, pass);
   } else {
-    using Same = IntSum<typename Op::T>;
-    pass.srcs = 1, pass.wide = pass.partial = 0;
-    pass.run<Same, true>(Same(a));
+    reduces<Op>(a, step) ? pass.run(Op(a)) : copy<typename Op::T>(a, pass);
   }
   // This puts the whole block's accesses before the signals. Credit needs no
   // release: every load of the slot has returned its value.
@@ -106,7 +116,7 @@ template <class Op> INLINE bool run_steps(const Args& a, Channel& c, bool merged
 template <class Op> INLINE bool run_bulk(const Args& a, Channel& c) {
   bool expose = a.flags & EXPOSE;
   bool ok = !expose || exchange<offer, take_offer>(a, c);
-  ok = ok && run_steps<Op>(a, c, expose && c.code->merged_end && all_exposed(a, c));
+  ok = ok && run_steps<Op>(a, c, c.code->merged_end && (expose || !c.code->partners) && !a.only_step && all_exposed(a, c));
 #pragma unroll 1
   for (u32 i = blockDim.x - 1 - threadIdx.x; i < a.link_count; i += blockDim.x) stored_link(a, i).n = links(a)[i].n;
   ok = ok && (!expose || exchange<give_back, get_back>(a, c));

@@ -5,7 +5,6 @@ package p2p
 import (
 	"context"
 	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"sync"
 	"time"
@@ -81,14 +80,16 @@ func setWaiting(name string, e *end) {
 }
 
 func (l *hostLink) Offer(offer, src, dst []byte) (srcLent, dstLent bool, err error) {
-	l.ours.src, l.ours.dst = src, dst
-	binary.NativeEndian.PutUint64(offer, uint64(len(src)))
-	return true, true, nil
+	// Without a loan we do not wait for the peer, who must then not look.
+	if offer[0] = 0; src != nil || dst != nil {
+		offer[0], l.ours.src, l.ours.dst = 1, src, dst
+	}
+	return src != nil, dst != nil, nil
 }
 
-func (l *hostLink) Accept(offer []byte, n int) (src, dst []byte, err error) {
-	if binary.NativeEndian.Uint64(offer) != uint64(n) {
-		return nil, nil, transport.ErrTag
+func (l *hostLink) Accept(offer []byte) (src, dst []byte, err error) {
+	if offer[0] == 0 {
+		return nil, nil, nil
 	}
 	return l.theirs.src, l.theirs.dst, nil
 }

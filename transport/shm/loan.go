@@ -11,8 +11,8 @@ import (
 	"github.com/goccl/goccl/transport"
 )
 
-// An offer is, for src and then dst, a region's ID (0 for private memory) and
-// an offset. A region's file goes over the socket before its first offer.
+// An offer is, for src and then dst, a region's ID (0 for private memory), an
+// offset and a length. A region's file goes over the socket before its first offer.
 const placeBytes = transport.OfferBytes / 2
 
 // grace is how long a failing rank gives a peer to leave its buffers, before
@@ -42,7 +42,10 @@ func (l *hostLink) Offer(offer, src, dst []byte) (srcLent, dstLent bool, err err
 }
 
 func (l *hostLink) lend(i int, place, buffer []byte) error {
-	r := l.finders[i].Find(buffer)
+	var r *hostmem.Region
+	if buffer != nil {
+		r = l.finders[i].Find(buffer)
+	}
 	if l.lent[i] = r; r == nil {
 		binary.NativeEndian.PutUint64(place, 0)
 		return nil
@@ -57,17 +60,18 @@ func (l *hostLink) lend(i int, place, buffer []byte) error {
 	l.known[i] = r
 	binary.NativeEndian.PutUint64(place, r.ID)
 	binary.NativeEndian.PutUint64(place[8:], uint64(r.Offset(buffer)))
+	binary.NativeEndian.PutUint64(place[16:], uint64(len(buffer)))
 	return nil
 }
 
-func (l *hostLink) Accept(offer []byte, n int) (src, dst []byte, err error) {
-	if src, err = l.borrow(0, offer[:placeBytes], n); err == nil {
-		dst, err = l.borrow(1, offer[placeBytes:], n)
+func (l *hostLink) Accept(offer []byte) (src, dst []byte, err error) {
+	if src, err = l.borrow(0, offer[:placeBytes]); err == nil {
+		dst, err = l.borrow(1, offer[placeBytes:])
 	}
 	return src, dst, err
 }
 
-func (l *hostLink) borrow(i int, place []byte, n int) ([]byte, error) {
+func (l *hostLink) borrow(i int, place []byte) ([]byte, error) {
 	id := binary.NativeEndian.Uint64(place)
 	if id == 0 {
 		return nil, nil
@@ -81,8 +85,8 @@ func (l *hostLink) borrow(i int, place []byte, n int) ([]byte, error) {
 		}
 		recent.id, recent.data = id, hostmem.Data(l.mapped[id])
 	}
-	offset := binary.NativeEndian.Uint64(place[8:])
-	if offset > uint64(len(recent.data)) || n > len(recent.data)-int(offset) {
+	offset, n := binary.NativeEndian.Uint64(place[8:]), binary.NativeEndian.Uint64(place[16:])
+	if offset > uint64(len(recent.data)) || n > uint64(len(recent.data))-offset {
 		return nil, errors.New("the peer offered memory outside its allocation")
 	}
 	return recent.data[offset:][:n], nil

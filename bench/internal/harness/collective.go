@@ -46,8 +46,10 @@ var AllReduce = Collective{
 		all := Span{To: count}
 		return Layout{Src: all, Dst: all, Results: []Result{{Span: all, Rank: Reduced}}}
 	},
-	Call:    (*comm.Comm).AllReduce,
-	Enqueue: (*comm.Queue).AllReduce,
+	Call: (*comm.Comm).AllReduce,
+	Enqueue: func(q *comm.Queue, ctx context.Context, dst, src comm.Buffer, op comm.Op) error {
+		return q.Enqueue(ctx, comm.AllReduce(dst, src, op))
+	},
 }
 
 // A Case is one call to time or check.

@@ -63,7 +63,8 @@ func (r *Rank) Time(ctx context.Context, c Case, m Method) (float64, error) {
 
 // Route returns the algorithm for c, and the transports that this rank has used so far.
 func (r *Rank) Route(c Case) (comm.Route, error) {
-	return r.Explain(r.newLoop(c, Method{}).windows[0].dst, c.Op)
+	b := r.newLoop(c, Method{}).windows[0].dst
+	return r.Explain(comm.AllReduce(b, b, c.Op))
 }
 
 // windows returns the memory from the first window of c on.

@@ -2,6 +2,9 @@
 package main
 
 import (
+	"bytes"
+	"compress/gzip"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -38,9 +41,17 @@ func generate() error {
 	if err != nil {
 		return err
 	}
-	stamp, err := gpu.Stamp(image)
+	// nvcc's own stronger compression would need a newer driver.
+	var packed bytes.Buffer
+	writer := gzip.NewWriter(&packed)
+	_, err = writer.Write(image)
+	if err = errors.Join(err, writer.Close()); err != nil {
+		return err
+	}
+	stamp, err := gpu.Stamp(packed.Bytes())
 	if err != nil {
 		return err
 	}
-	return os.WriteFile("kernels.stamp", []byte(stamp), 0o644)
+	return errors.Join(os.Remove("kernels.fatbin"),
+		os.WriteFile("kernels.fatbin.gz", packed.Bytes(), 0o644), os.WriteFile("kernels.stamp", []byte(stamp), 0o644))
 }

@@ -1,0 +1,96 @@
+package comm
+
+import (
+	"context"
+	"slices"
+	"sync"
+)
+
+// backlog is the calls on host memory that have been queued. While it has any,
+// a goroutine that does them holds the communicator.
+type backlog struct {
+	mu      sync.Mutex
+	batches []*batch
+	spare   []*batch
+	done    chan struct{} // nil without a worker; closed when it has let go
+}
+
+func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
+	if err := c.usable(ctx); err != nil {
+		return err
+	}
+	l := &c.backlog
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	b := new(batch)
+	if last := len(l.spare) - 1; last >= 0 {
+		b, l.spare = l.spare[last], l.spare[:last]
+	}
+	if err := c.vetGroup(b, calls); err != nil || len(calls) == 0 {
+		return err
+	}
+	if b.sigs[0].Device {
+		return refuse("the background queue takes host memory, and these calls are in device memory; see Comm.Stream")
+	}
+	if err := ctx.Err(); err != nil {
+		return c.fail(ctx, err)
+	}
+	for i := range b.calls {
+		k := &b.calls[i]
+		k.counts, k.srcCounts = slices.Clone(k.counts), slices.Clone(k.srcCounts)
+	}
+	if l.done == nil {
+		if !c.busy.CompareAndSwap(0, 1) {
+			return c.whyTaken()
+		}
+		l.done = make(chan struct{})
+		go c.work()
+	}
+	l.batches = append(l.batches, b)
+	return nil
+}
+
+func (c *Comm) work() {
+	const keptSpare = 64
+	l, ctx := &c.backlog, context.Background()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for len(l.batches) > 0 {
+		b := l.batches[0]
+		l.batches[0], l.batches = nil, l.batches[1:]
+		l.mu.Unlock()
+		if !c.engines.Aborted.Load() {
+			if err := c.run(ctx, &c.host, b); err != nil {
+				_ = c.fail(ctx, err) // it reaches the waiter through Err
+			}
+		}
+		b.forget()
+		if l.mu.Lock(); len(l.spare) < keptSpare {
+			l.spare = append(l.spare, b)
+		}
+	}
+	c.release()
+	close(l.done)
+	l.done = nil
+}
+
+// working returns a channel that is closed when the backlog has been done, or nil if there is none.
+func (l *backlog) working() <-chan struct{} {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.done
+}
+
+// awaitBacklog returns, with an error too, once no queued call uses its buffers.
+func (c *Comm) awaitBacklog(ctx context.Context) error {
+	if done := c.backlog.working(); done != nil {
+		select {
+		case <-done:
+		case <-ctx.Done():
+			err := c.fail(ctx, ctx.Err())
+			<-done
+			return err
+		}
+	}
+	return c.Err()
+}

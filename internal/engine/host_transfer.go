@@ -1,0 +1,152 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/goccl/goccl/internal/spin"
+	"github.com/goccl/goccl/kernels"
+	"github.com/goccl/goccl/plan"
+)
+
+// HostTransfer is a Transfer with its buffers.
+type HostTransfer struct {
+	Transfer
+	Dst, Src []byte
+}
+
+type hostTransfers struct {
+	duplexes duplexes[hostPeer]
+	lines    map[int]*[2]hostLine // by peer and direction
+	active   []*hostLine
+}
+
+// hostLine does the transfers of one link, in order.
+type hostLine struct {
+	route *HostRoute
+	peer  int
+	queue []*HostTransfer
+	next  int
+	call  HostCall
+}
+
+// Summoned connects to a peer that has a transfer to make. Any goroutine may call it.
+func (h *Host) Summoned(peer int) { h.transfers.duplexes.start(peer, false) }
+
+func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error {
+	t := &h.transfers
+	missing := func(x HostTransfer) bool { return x.Peer != h.Self && t.lines[x.Peer] == nil }
+	if !slices.ContainsFunc(list, missing) {
+		return nil
+	}
+	if t.lines == nil {
+		t.lines = map[int]*[2]hostLine{}
+	}
+	for _, x := range list {
+		if missing(x) {
+			t.duplexes.start(x.Peer, true)
+		}
+	}
+	for _, x := range list {
+		if !missing(x) {
+			continue
+		}
+		links, err := t.duplexes.await(ctx, x.Peer)
+		if err != nil {
+			return err
+		}
+		lines := new([2]hostLine)
+		for direction, p := range []*plan.Plan{inbound: plan.Recv(x.Peer), outbound: plan.Send(x.Peer)} {
+			lines[direction] = hostLine{peer: x.Peer, route: h.newRoute(p, func(int) *hostPeer { return links[direction] })}
+		}
+		t.lines[x.Peer] = lines
+	}
+	return nil
+}
+
+// Transfer does transfers side by side: none waits for another, except for an
+// earlier one with the same peer and direction. It promises what Run does.
+func (h *Host) Transfer(ctx context.Context, list []HostTransfer) error {
+	if err := h.connectTransfers(ctx, list); err != nil {
+		return err
+	}
+	t := &h.transfers
+	for i := range list {
+		if x := &list[i]; x.Peer != h.Self {
+			line := &t.lines[x.Peer][x.direction()]
+			if line.queue = append(line.queue, x); len(line.queue) == 1 {
+				t.active = append(t.active, line)
+				line.start(ctx)
+			}
+		}
+	}
+	err := h.drive(ctx, list)
+	for _, line := range t.active {
+		line.route.revoke()
+	}
+	for _, line := range t.active {
+		err = line.route.finish(err)
+		line.reset()
+	}
+	t.active = t.active[:0]
+	return err
+}
+
+// drive leaves lines in active only if it fails.
+func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
+	t := &h.transfers
+	// Our own copies come after a first turn, which sets the peers going.
+	copied := false
+	for b := (spin.Backoff{Crowd: h.Crowd}); len(t.active) > 0 || !copied; {
+		moved := false
+		for i := 0; i < len(t.active); i++ {
+			line := t.active[i]
+			before, next := line.route.progress, line.next
+			err := line.resume(ctx, len(t.active) > 1 || !copied)
+			if err == nil {
+				t.active, i = slices.Delete(t.active, i, i+1), i-1
+			} else if !errors.Is(err, errBlocked) {
+				return err
+			}
+			moved = moved || err == nil || line.route.progress != before || line.next != next
+		}
+		for i := 0; i < len(list) && !copied; i++ {
+			if x := &list[i]; x.Peer == h.Self {
+				kernels.Copy([][]byte{x.Dst}, x.Src, len(x.Src)/streamBytes)
+			}
+		}
+		if copied = true; moved || len(t.active) == 0 {
+			b = spin.Backoff{Crowd: h.Crowd}
+		} else if err := h.ended(ctx); err != nil {
+			return err
+		} else if b.Pause(); b.Waited > spin.Nap {
+			h.Awaited.Store(int64(t.active[int(b.Waited/spin.Nap)%len(t.active)].peer))
+		}
+	}
+	return nil
+}
+
+func (l *hostLine) start(ctx context.Context) {
+	x := l.queue[l.next]
+	l.call = l.route.Prepare(x.Call)
+	l.route.start(ctx, &l.call, x.Tag, x.Dst, x.Src)
+}
+
+// resume returns nil once the line has done all its transfers.
+func (l *hostLine) resume(ctx context.Context, polling bool) error {
+	for l.route.polling = polling; ; l.start(ctx) {
+		if err := l.route.resume(&l.call); err != nil {
+			return err
+		}
+		if l.next++; l.next == len(l.queue) {
+			l.reset()
+			return l.route.finish(nil)
+		}
+	}
+}
+
+func (l *hostLine) reset() {
+	clear(l.queue)
+	l.queue, l.next = l.queue[:0], 0
+}
