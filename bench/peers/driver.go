@@ -10,13 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/goccl/goccl/bench/internal/harness"
-	"github.com/goccl/goccl/comm"
 )
-
-// A step is one size of a sweep. Drivers get each as an argument.
-type step struct{ bytes, iterations int }
-
-const stepFormat = "%d:%d"
 
 // driver measures goccl as drivers/sweep.c measures the peers, step for step,
 // with the same flags and output.
@@ -41,12 +35,13 @@ func drive(ctx context.Context, args []string, out io.Writer) error {
 		return err
 	}
 	for _, arg := range flags.Args() {
-		var s step
-		if _, err := fmt.Sscanf(arg, stepFormat, &s.bytes, &s.iterations); err != nil || s.bytes < 0 || s.iterations < 1 {
-			return fmt.Errorf("%q is not BYTES:ITERATIONS", arg)
+		s, err := parseStep(arg)
+		if err != nil {
+			return err
 		}
-		d.steps, job.Bytes = append(d.steps, s), max(job.Bytes, s.bytes)
+		d.steps = append(d.steps, s)
 	}
+	job.Bytes = extent(d.steps)
 	if *gpu {
 		job.Devices = []int{0}
 	}
@@ -62,15 +57,24 @@ func (d driver) sweep(ctx context.Context, r *harness.Rank) error {
 	if r.Rank() != 0 {
 		d.out = io.Discard
 	}
-	c := harness.Case{Collective: &harness.AllReduce, Type: comm.TypeFloat32, Op: comm.Sum}
-	for _, s := range d.steps {
-		c.Count = s.bytes / floatBytes
-		for _, c.InPlace = range []bool{false, true} {
-			if err := d.measure(ctx, r, c, s.iterations); err != nil {
-				return fmt.Errorf("%d bytes: %w", s.bytes, err)
+	fmt.Fprintln(d.out, "ready")
+	for i, s := range d.steps {
+		c := s.asCase()
+		for _, c.InPlace = range c.Collective.Placements() {
+			if err := d.measure(ctx, r, c, i); err != nil {
+				return fmt.Errorf("%s of %d bytes: %w", s.collective, s.bytes, err)
+			}
+		}
+		if i == 0 { // links exist by now, and a later step may fail
+			if err := d.describe(ctx, r, c); err != nil {
+				return err
 			}
 		}
 	}
+	return nil
+}
+
+func (d driver) describe(ctx context.Context, r *harness.Rank, c harness.Case) error {
 	route, err := r.Route(c)
 	if err != nil {
 		return err
@@ -88,7 +92,8 @@ func (d driver) sweep(ctx context.Context, r *harness.Rank) error {
 	return err
 }
 
-func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, iterations int) error {
+func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, index int) error {
+	iterations := d.steps[index].iterations
 	wrong, err := r.Check(ctx, c, false)
 	if err != nil {
 		return err
@@ -107,7 +112,7 @@ func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, it
 			if err != nil {
 				return err
 			}
-			fmt.Fprintf(d.out, "sample %d %d %d %.5f\n", c.Bytes(), digit(c.InPlace), waited, slices.Max(all))
+			fmt.Fprintf(d.out, "sample %d %d %d %.5f\n", index, digit(c.InPlace), waited, slices.Max(all))
 		}
 	}
 	return nil

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
 )
 
@@ -26,12 +27,12 @@ type options struct {
 	gpu, procs, rewrite, alloc bool
 	transport                  string
 	ranks                      []int
-	peers                      []string
+	peers, collectives         []string
 	named                      bool // the user chose the peers, so each must be there
 	first, last                size.Bytes
 	factor, rounds, batches    int
 	effort                     float64
-	timeout                    time.Duration
+	timeout, stall             time.Duration
 	jsonPath                   string
 
 	root, install, build, bin string
@@ -47,8 +48,9 @@ func parse(args []string, help io.Writer) (*options, error) {
 	flags := pflag.NewFlagSet("peers", pflag.ContinueOnError)
 	flags.SortFlags = false
 	flags.Usage = func() { fmt.Fprintf(help, "Usage: peers [flags]\n\n%s", flags.FlagUsages()) }
-	flags.BoolVar(&o.gpu, "gpu", false, "compare with NCCL, all ranks on one GPU; implies -b 1K --ranks 2,4,8 --rounds 2 --batches 3")
+	flags.BoolVar(&o.gpu, "gpu", false, "compare with NCCL, all ranks on one GPU; implies -b 1K --ranks 2,4,8 --rounds 2 --batches 3 --stall 8s")
 	flags.StringSliceVar(&o.peers, "peers", nil, "some of "+strings.Join(peerNames(false), ", ")+"; with --gpu, of "+strings.Join(peerNames(true), ", "))
+	flags.StringSliceVar(&o.collectives, "collective", []string{harness.AllReduce.Name}, "all, or some of "+strings.Join(collectiveNames(), ", "))
 	flags.IntSliceVar(&o.ranks, "ranks", []int{2}, "rank counts")
 	flags.StringVar(&o.transport, "transport", "", "shm (default) or tcp; with --gpu, p2p (default), shm or tcp")
 	flags.BoolVar(&o.procs, "procs", false, "with --gpu: a process for each rank, not a thread")
@@ -60,7 +62,8 @@ func parse(args []string, help io.Writer) (*options, error) {
 	flags.IntVar(&o.rounds, "rounds", 5, "how often each library is started")
 	flags.IntVar(&o.batches, "batches", 1, "timed batches for each size in each round")
 	flags.Float64Var(&o.effort, "effort", 1, "multiply the calls in a batch by this")
-	flags.DurationVar(&o.timeout, "timeout", 2*time.Minute, "end a library's round after this long, and leave it out of later ones")
+	flags.DurationVar(&o.timeout, "timeout", 2*time.Minute, "end a library that has run for this long for each collective")
+	flags.DurationVar(&o.stall, "stall", time.Minute, "end a library that has started, and gives no sample for this long")
 	flags.StringVarP(&o.jsonPath, "json", "J", "", "also write the results, with every sample, to this file")
 	flags.StringVar(&o.root, "root", os.Getenv("GOCCL_PEERS"), "directory that holds the prefixes "+strings.Join(prefixNames(), ", ")+" ($GOCCL_PEERS)")
 	flags.StringToStringVar(&o.prefixes, "prefix", nil, "NAME=DIR: one of those prefixes is elsewhere")
@@ -74,7 +77,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 		return nil, fmt.Errorf("unexpected argument %q", flags.Arg(0))
 	}
 	if o.gpu {
-		for name, value := range map[string]string{"minbytes": "1K", "ranks": "2,4,8", "rounds": "2", "batches": "3"} {
+		for name, value := range map[string]string{"minbytes": "1K", "ranks": "2,4,8", "rounds": "2", "batches": "3", "stall": "8s"} {
 			if flags.Changed(name) {
 				continue
 			}
@@ -83,7 +86,10 @@ func parse(args []string, help io.Writer) (*options, error) {
 			}
 		}
 	}
-	return o, cmp.Or(o.checkNumbers(), o.resolveSuite(), o.resolvePaths())
+	if err := o.checkNumbers(); err != nil {
+		return nil, err
+	}
+	return o, cmp.Or(o.resolveSuite(), o.resolveCollectives(), o.resolvePaths())
 }
 
 func (o *options) checkNumbers() (err error) {
@@ -98,8 +104,8 @@ func (o *options) checkNumbers() (err error) {
 		return errors.New("--rounds and --batches must be positive")
 	case !(o.effort > 0 && o.effort <= 1000):
 		return fmt.Errorf("--effort is %v: want more than 0, and at most 1000", o.effort)
-	case o.timeout <= 0:
-		return errors.New("--timeout must be positive")
+	case o.timeout <= 0 || o.stall <= 0:
+		return errors.New("--timeout and --stall must be positive")
 	case len(o.ranks) == 0 || slices.Min(o.ranks) < 2 || slices.Max(o.ranks) > maxRanks:
 		return fmt.Errorf("--ranks is %v: want counts from 2 to %d", o.ranks, maxRanks)
 	}
@@ -129,6 +135,29 @@ func (o *options) resolveSuite() error {
 		return errors.New("--procs and --alloc need --gpu: the host suite always has both")
 	case o.gpu && o.transport == "tcp" && !o.procs:
 		return errors.New("--gpu --transport tcp needs --procs: NCCL uses the network only between processes")
+	}
+	return nil
+}
+
+// resolveCollectives puts the chosen collectives in the order in which they run.
+func (o *options) resolveCollectives() error {
+	chosen := map[string]bool{}
+	for _, text := range o.collectives {
+		name := strings.ToLower(strings.TrimSpace(text))
+		if name != "all" && !slices.Contains(collectiveNames(), name) {
+			return fmt.Errorf("--collective names %q: want all, or some of %s", text, strings.Join(collectiveNames(), ", "))
+		}
+		chosen[name] = true
+	}
+	o.collectives = slices.DeleteFunc(collectiveNames(), func(name string) bool { return !chosen[name] && !chosen["all"] })
+	if len(o.collectives) == 0 {
+		return errors.New("--collective is empty")
+	}
+	ranks := slices.Max(o.ranks)
+	for _, name := range o.collectives {
+		if len(only(o.steps(ranks), name)) == 0 {
+			return fmt.Errorf("-e is %v: %s needs a float for each of %d ranks", o.last, name, ranks)
+		}
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -101,11 +102,11 @@ func TestRoundsRotate(t *testing.T) {
 
 func TestGPUSuite(t *testing.T) {
 	cudatest.Require(t)
-	result, stdout, log, err := compareWith(t, "--gpu --alloc --ranks 2 -e 2K --rounds 1 --batches 1 --effort 0.01", singlePeer(t)("good"))
+	result, stdout, log, err := compareWith(t, "--gpu --alloc --collective allreduce,sendrecv --ranks 2 -e 2K --rounds 1 --batches 1 --effort 0.01", singlePeer(t)("good"))
 	if err != nil {
 		t.Fatalf("%v\n%s", err, log)
 	}
-	if len(result.Rows) != 8 || result.Floor == nil || len(result.Floor.Shares) != 3 || !strings.Contains(stdout, "Waited for") {
+	if len(result.Rows) != 12 || result.Floor == nil || len(result.Floor.Shares) != 3 || !strings.Contains(stdout, "# sendrecv, 2 ranks, waited") {
 		t.Error(stdout)
 	}
 }
@@ -118,12 +119,12 @@ func TestMisbehavingPeers(t *testing.T) {
 	}{
 		"short":  {"1 wrong elements at 2097152 bytes out of place", 0},
 		"input":  {"1 wrong elements at 2097152 bytes out of place", 0},
-		"silent": {"gave 0 samples, not 4", 0},
-		"hang":   {"not finished after", 1},
+		"silent": {"left out samples", 0},
+		"hang":   {"allreduce of 2097152 bytes: not finished, and no sample for 1s", 1},
 	} {
 		o := mustParse(t, "--rounds 3")
 		if fault == "hang" {
-			o.timeout = time.Second
+			o.stall = time.Second
 		}
 		contenders, err := o.contenders([]peer{build(fault)}, 2)
 		if err != nil {
@@ -131,28 +132,49 @@ func TestMisbehavingPeers(t *testing.T) {
 		}
 		var log strings.Builder
 		c := contenders[len(contenders)-1]
-		o.runRounds(t.Context(), []*contender{c}, []step{{8, 100}, {2 << 20, 1}}, &log)
-		if c.Failure == "" || len(c.samples[point{Bytes: 8}]) != want.samples || !strings.Contains(log.String(), want.phrase) || strings.Contains(log.String(), "round 2") {
+		steps := []step{{"allreduce", 8, 1, 100}, {"allreduce", 2 << 20, 1, 1}, {"alltoall", 64, 1, 100}}
+		o.runRounds(t.Context(), []*contender{c}, steps, &log)
+		if c.Failures["allreduce"] == "" || len(c.samples[steps[0].point(false, false)]) != want.samples || strings.Count(log.String(), want.phrase) != 1 {
 			t.Errorf("%s: samples %v, log:\n%s", fault, c.samples, &log)
+		}
+		if got := len(c.samples[steps[2].point(false, false)]); got != 3*digit(fault != "silent") {
+			t.Errorf("%s: the next collective has %d samples, log:\n%s", fault, got, &log)
 		}
 	}
 }
 
+func TestAllCollectives(t *testing.T) {
+	result, stdout, log, err := compareWith(t, "--collective ALL -b 4 -e 1K -f 256 --rounds 1 --effort 0.001", singlePeer(t)("good"))
+	if err != nil {
+		t.Fatalf("%v\n%s", err, log)
+	}
+	_, overview, _ := strings.Cut(stdout, "# Summary")
+	for _, name := range collectiveNames() {
+		if !regexp.MustCompile(`(?m)^ *` + name + ` +2 +\d`).MatchString(overview) {
+			t.Errorf("no ratio for %s in\n%s", name, overview)
+		}
+	}
+	if slices.ContainsFunc(result.Means, func(m mean) bool { return m.Partial }) || len(result.GroupCosts) != 3 || !strings.Contains(stdout, "200 x 4K") {
+		t.Error(stdout)
+	}
+}
+
 func TestSummary(t *testing.T) {
+	steps := []step{{"allreduce", 8, 1, 1}, {"allreduce", 1000, 1, 1}}
 	timed := func(name string, isPeer bool, small, large []float64) *contender {
 		return &contender{Name: name, Peer: isPeer, samples: map[point][]float64{
-			{Bytes: 8}: small, {Bytes: 8, InPlace: true}: small, {Bytes: 1000}: large, {Bytes: 1000, InPlace: true}: large,
+			steps[0].point(false, false): small, steps[0].point(true, false): small, steps[1].point(false, false): large, steps[1].point(true, false): large,
 		}}
 	}
 	own := timed("goccl", false, []float64{1, 100, 0.5}, []float64{9, 11})
 	own.copyRates = []float64{1e9, 0.5e9}
 	contenders := []*contender{own, timed("a", true, []float64{2}, []float64{320}), timed("b", true, []float64{3}, []float64{80}), timed("c", true, []float64{5}, nil)}
-	c := mustParse(t, "--gpu").summarize(contenders, []step{{8, 1}, {1000, 1}}, 4)
+	c := mustParse(t, "--gpu").summarize(contenders, steps, 4)
 	if len(c.Means) != 4 {
 		t.Fatalf("means %+v", c.Means)
 	}
 	for i, want := range []mean{{Against: fastest, Sizes: 2, Both: 4}, {Against: "a", Sizes: 2, Both: 8}, {Against: "b", Sizes: 2, Both: math.Sqrt(24)}, {Against: "c", Sizes: 1, Both: 5}} {
-		if got := c.Means[i]; got.Against != want.Against || got.Sizes != want.Sizes || math.Abs(got.Both-want.Both) > 1e-9 {
+		if got := c.Means[i]; got.Against != want.Against || got.Sizes != want.Sizes || got.Partial != (want.Sizes < 2) || math.Abs(got.Both-want.Both) > 1e-9 {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
 	}
@@ -161,10 +183,27 @@ func TestSummary(t *testing.T) {
 	}
 }
 
+func TestGroupSummary(t *testing.T) {
+	o := mustParse(t, "--collective group")
+	steps := o.steps(2)
+	timed := func(name string, isPeer bool, group, single float64) *contender {
+		c := &contender{Name: name, Peer: isPeer, samples: map[point][]float64{}}
+		for _, inPlace := range []bool{false, true} {
+			c.samples[steps[0].point(inPlace, false)], c.samples[steps[1].point(inPlace, false)] = []float64{group}, []float64{single}
+		}
+		return c
+	}
+	c := o.summarize([]*contender{timed("goccl", false, 30, 20), timed("a", true, 120, 10)}, steps, 2)
+	if ratio, cost := c.meanCell(groupName, "goccl", false), c.groupCostCell(groupName, "goccl", false); ratio != "4.00 (4.00 / 4.00)" || cost != "1.50 / 1.50" {
+		t.Errorf("ratio %s, cost %s", ratio, cost)
+	}
+}
+
 func TestBadFlags(t *testing.T) {
 	for args, cause := range map[string]string{
 		"--ranks 1": "counts from 2", "-b 6": "multiple of 4", "-f 1": "at least 2", "--transport p2p": "shm, tcp", "--peers nccl": "openmpi",
 		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, impi", "--effort NaN": "--effort",
+		"--collective scan": "allreduce, group", "--collective=": "empty", "--collective gather --ranks 4 -e 8": "each of 4 ranks", "--stall 0": "positive",
 		"--build a --bin b": "exclude", "--rounds 0": "positive", "x": "unexpected", "--gpu -e 8": "greater than",
 		"--root " + t.TempDir(): "found no peer", "--peers mpich --root " + t.TempDir(): "mpich is not installed",
 	} {
@@ -180,7 +219,7 @@ func TestInstalledPeers(t *testing.T) {
 		t.Skip("GOCCL_PEERS names no installed peers")
 	}
 	var stdout, stderr strings.Builder
-	if status := run(strings.Fields("-e 1K -f 128 --rounds 1 --effort 0.01"), &stdout, &stderr); status != 0 || !strings.Contains(stdout.String(), "geometric mean over 2 sizes") {
+	if status := run(strings.Fields("--collective all --ranks 3 -e 1K -f 128 --rounds 1 --effort 0.01"), &stdout, &stderr); status != 0 || !strings.Contains(stdout.String(), "geometric mean over 2 sizes") {
 		t.Errorf("status %d\n%s%s", status, &stdout, &stderr)
 	}
 }

@@ -3,6 +3,8 @@ package main
 import (
 	"math"
 	"slices"
+
+	"github.com/goccl/goccl/bench/internal/harness"
 )
 
 // fastest stands for whichever peer is quickest in a row.
@@ -10,17 +12,19 @@ const fastest = "fastest peer"
 
 // A comparison is the results for one rank count.
 type comparison struct {
-	Memory     string       `json:"memory"` // host or device
-	Ranks      int          `json:"ranks"`
-	Processes  bool         `json:"processes"`
-	Transport  string       `json:"transport"`
-	Rewrite    bool         `json:"rewrite"`
-	Rounds     int          `json:"rounds"`
-	Batches    int          `json:"batches"`
-	Contenders []*contender `json:"contenders"`
-	Rows       []row        `json:"rows"`
-	Means      []mean       `json:"geometric_means"`
-	Floor      *floor       `json:"memory_floor,omitempty"`
+	Memory      string       `json:"memory"` // host or device
+	Ranks       int          `json:"ranks"`
+	Processes   bool         `json:"processes"`
+	Transport   string       `json:"transport"`
+	Rewrite     bool         `json:"rewrite"`
+	Rounds      int          `json:"rounds"`
+	Batches     int          `json:"batches"`
+	Collectives []string     `json:"collectives"`
+	Contenders  []*contender `json:"contenders"`
+	Rows        []row        `json:"rows"`
+	Means       []mean       `json:"geometric_means"`
+	GroupCosts  []groupCost  `json:"group_costs,omitempty"`
+	Floor       *floor       `json:"memory_floor,omitempty"`
 }
 
 // A row's maps are by contender, and lack those that have no sample.
@@ -32,18 +36,31 @@ type row struct {
 	Ratios     map[string]float64   `json:"ratio"`     // the fastest peer's time over goccl's
 }
 
+// A pair is the rows of one size. The second is zero for a collective that is never in place.
+type pair struct{ out, in row }
+
 // A mean is the geometric mean over sizes of a peer's time over goccl's.
 type mean struct {
+	Collective string  `json:"collective"`
 	Of         string  `json:"of"`
 	Against    string  `json:"against"`
 	Waited     bool    `json:"waited"`
-	Sizes      int     `json:"sizes"` // at which both have both placements
+	Sizes      int     `json:"sizes"`   // at which both have every placement
+	Partial    bool    `json:"partial"` // some sizes are missing
 	OutOfPlace float64 `json:"out_of_place"`
-	InPlace    float64 `json:"in_place"`
+	InPlace    float64 `json:"in_place,omitempty"`
 	Both       float64 `json:"both"`
 }
 
-// A floor is the least time in which one GPU can read every input and write every output.
+// A groupCost is a library's time for the group over its time for one AllReduce of as many bytes.
+type groupCost struct {
+	Of         string  `json:"of"`
+	Waited     bool    `json:"waited"`
+	OutOfPlace float64 `json:"out_of_place"`
+	InPlace    float64 `json:"in_place"`
+}
+
+// A floor is the least time in which one GPU can read every input of an AllReduce and write every output.
 type floor struct {
 	CopyRate float64 `json:"copy_gb_per_s"` // read plus written
 	Bytes    int     `json:"bytes"`
@@ -55,28 +72,71 @@ type floor struct {
 func (o *options) summarize(contenders []*contender, steps []step, ranks int) *comparison {
 	c := &comparison{
 		Memory: "host", Ranks: ranks, Processes: !o.gpu || o.procs, Transport: o.transport,
-		Rewrite: o.rewrite, Rounds: o.rounds, Batches: o.batches, Contenders: contenders,
-	}
-	for waited := range 1 + digit(o.gpu) {
-		from := len(c.Rows)
-		for _, s := range steps {
-			for _, inPlace := range []bool{false, true} {
-				c.Rows = append(c.Rows, newRow(contenders, point{s.bytes, inPlace, waited == 1}, s.iterations))
-			}
-		}
-		for _, own := range c.names(false) {
-			for _, against := range append([]string{fastest}, c.names(true)...) {
-				if m := newMean(c.Rows[from:], own, against); m.Sizes > 0 {
-					c.Means = append(c.Means, m)
-				}
-			}
-		}
+		Rewrite: o.rewrite, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
 	}
 	if o.gpu {
 		c.Memory = "device"
-		c.Floor = c.newFloor(c.Rows[2*len(steps)-2], c.Rows[2*len(steps)-1])
+	}
+	for _, waited := range c.waitingModes() {
+		for _, s := range steps {
+			for _, inPlace := range s.placements() {
+				c.Rows = append(c.Rows, newRow(contenders, s.point(inPlace, waited), s.iterations))
+			}
+		}
+		for _, name := range c.Collectives {
+			c.addMeans(name, waited)
+		}
+	}
+	if pairs := c.pairs(harness.AllReduce.Name, false); o.gpu && len(pairs) > 0 {
+		c.Floor = c.newFloor(pairs[len(pairs)-1].out, pairs[len(pairs)-1].in)
 	}
 	return c
+}
+
+func (c *comparison) waitingModes() []bool {
+	if c.Memory == "host" {
+		return []bool{false}
+	}
+	return []bool{false, true}
+}
+
+func (c *comparison) pairs(collective string, waited bool) []pair {
+	var pairs []pair
+	for _, r := range c.Rows {
+		switch {
+		case r.Collective != collective || r.Waited != waited:
+		case r.InPlace:
+			pairs[len(pairs)-1].in = r
+		default:
+			pairs = append(pairs, pair{out: r})
+		}
+	}
+	return pairs
+}
+
+func (c *comparison) addMeans(collective string, waited bool) {
+	pairs := c.pairs(collective, waited)
+	if collective == groupName {
+		c.addGroupCosts(pairs[0], pairs[1])
+		pairs = pairs[:1]
+	}
+	for _, own := range c.names(false) {
+		for _, against := range append([]string{fastest}, c.names(true)...) {
+			if m := newMean(pairs, own, against); m.Sizes > 0 {
+				c.Means = append(c.Means, m)
+			}
+		}
+	}
+}
+
+// addGroupCosts covers the libraries that got as far as the last of the four rows.
+func (c *comparison) addGroupCosts(group, single pair) {
+	for _, contender := range c.Contenders {
+		if name := contender.Name; single.in.Medians[name] > 0 {
+			out, in := group.out.Medians[name]/single.out.Medians[name], group.in.Medians[name]/single.in.Medians[name]
+			c.GroupCosts = append(c.GroupCosts, groupCost{name, group.out.Waited, out, in})
+		}
+	}
 }
 
 func (c *comparison) names(peers bool) []string {
@@ -117,19 +177,22 @@ func median(samples []float64) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
-// newMean takes rows in pairs: out of place, then in place.
-func newMean(rows []row, of, against string) mean {
-	m := mean{Of: of, Against: against, Waited: rows[0].Waited}
+func newMean(pairs []pair, of, against string) mean {
+	first := pairs[0]
+	m := mean{Collective: first.out.Collective, Of: of, Against: against, Waited: first.out.Waited}
 	var outLogs, inLogs float64
-	for pair := range slices.Chunk(rows, 2) {
-		out, haveOut := pair[0].ratio(of, against)
-		in, haveIn := pair[1].ratio(of, against)
-		if haveOut && haveIn {
+	for _, p := range pairs {
+		out, haveOut := p.out.ratio(of, against)
+		in, haveIn := p.in.ratio(of, against)
+		if haveOut && haveIn == p.in.InPlace {
 			m.Sizes, outLogs, inLogs = m.Sizes+1, outLogs+math.Log(out), inLogs+math.Log(in)
 		}
 	}
-	m.OutOfPlace, m.InPlace = math.Exp(outLogs/float64(m.Sizes)), math.Exp(inLogs/float64(m.Sizes))
-	m.Both = math.Sqrt(m.OutOfPlace * m.InPlace)
+	m.Partial, m.OutOfPlace = m.Sizes < len(pairs), math.Exp(outLogs/float64(m.Sizes))
+	if m.Both = m.OutOfPlace; first.in.InPlace {
+		m.InPlace = math.Exp(inLogs / float64(m.Sizes))
+		m.Both = math.Sqrt(m.OutOfPlace * m.InPlace)
+	}
 	return m
 }
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
 )
 
@@ -22,52 +23,84 @@ func (c *comparison) write(out io.Writer) error {
 	if c.Rewrite {
 		input = "rewritten before each call"
 	}
-	fmt.Fprintf(w, "# float32 sum, %s memory, %d %s, %s, input %s\n", c.Memory, c.Ranks, ranks, c.Transport, input)
-	fmt.Fprintf(w, "# Microseconds per call on the slowest rank: medians of %d rounds x %d batches, out of place / in place.\n", c.Rounds, c.Batches)
+	fmt.Fprintf(w, "# float32, %s memory, %d %s, %s, input %s\n", c.Memory, c.Ranks, ranks, c.Transport, input)
+	fmt.Fprintf(w, "# Microseconds per call or group on the slowest rank: medians of %d rounds x %d batches, out of place / in place.\n", c.Rounds, c.Batches)
 	fmt.Fprintln(w, "# A ratio is the peer's time over goccl's: above 1, goccl is faster.")
 	for _, contender := range c.Contenders {
 		fmt.Fprintf(w, "# %s: %q %s\n", contender.Name, contender.Version, strings.Join(contender.Env, " "))
-		if contender.Failure != "" {
-			fmt.Fprintf(w, "# %s FAILED: %s\n", contender.Name, contender.Failure)
-		}
 	}
-	if c.Memory == "host" {
-		c.writeTable(w, false)
-	} else {
-		fmt.Fprint(w, "\n# Queued back to back")
-		c.writeTable(w, false)
-		c.writeFloor(w)
-		fmt.Fprint(w, "\n# Waited for after each call")
-		c.writeTable(w, true)
+	for _, name := range c.Collectives {
+		for _, waited := range c.waitingModes() {
+			fmt.Fprintf(w, "\n# %s, %d ranks%s\n", name, c.Ranks, c.waiting(waited))
+			c.writeTable(w, name, waited)
+			c.writeFigures(w, name, waited)
+		}
+		for _, contender := range c.Contenders {
+			if failure := contender.Failures[name]; failure != "" {
+				fmt.Fprintf(w, "# %s FAILED: %s\n", contender.Name, failure)
+			}
+		}
 	}
 	fmt.Fprintln(w)
 	return w.Flush()
 }
 
-func (c *comparison) writeTable(w io.Writer, waited bool) {
-	table := tabwriter.NewWriter(w, 0, 0, 3, ' ', tabwriter.AlignRight)
+// waiting returns the suffix that names a waiting mode, of which the host has only one.
+func (c *comparison) waiting(waited bool) string {
+	switch {
+	case c.Memory == "host":
+		return ""
+	case waited:
+		return ", waited"
+	}
+	return ", queued"
+}
+
+func newTable(w io.Writer) *tabwriter.Writer {
+	return tabwriter.NewWriter(w, 0, 0, 3, ' ', tabwriter.AlignRight)
+}
+
+func (c *comparison) writeTable(w io.Writer, collective string, waited bool) {
+	table := newTable(w)
 	own, all := c.names(false), slices.Concat(c.names(false), c.names(true))
-	fmt.Fprintf(table, "\nsize\t%s\t%s ratio\t\n", strings.Join(all, "\t"), strings.Join(own, " ratio\t"))
-	for pair := range slices.Chunk(c.Rows, 2) {
-		out, in := pair[0], pair[1]
-		if out.Waited != waited {
-			continue
+	fmt.Fprintf(table, "size\t%s\t%s ratio\t\n", strings.Join(all, "\t"), strings.Join(own, " ratio\t"))
+	for _, p := range c.pairs(collective, waited) {
+		if collective == groupName {
+			fmt.Fprintf(table, "%d x ", p.out.Calls)
 		}
-		fmt.Fprintf(table, "%v\t", size.Bytes(out.Bytes))
+		fmt.Fprintf(table, "%v\t", size.Bytes(p.out.Bytes))
 		for _, name := range all {
-			fmt.Fprintf(table, "%s / %s\t", figure(out.Medians[name]), figure(in.Medians[name]))
+			fmt.Fprintf(table, "%s / %s\t", figure(p.out.Medians[name]), figure(p.in.Medians[name]))
 		}
 		for _, name := range own {
-			fmt.Fprintf(table, "%s / %s\t", figure(out.Ratios[name]), figure(in.Ratios[name]))
+			fmt.Fprintf(table, "%s / %s\t", figure(p.out.Ratios[name]), figure(p.in.Ratios[name]))
 		}
 		fmt.Fprintln(table)
 	}
 	table.Flush() //nolint:errcheck // w keeps its first error
+}
+
+// writeFigures writes what is worked out from a table.
+func (c *comparison) writeFigures(w io.Writer, collective string, waited bool) {
 	for _, m := range c.Means {
-		if m.Waited == waited && (m.Against != fastest || len(c.names(true)) > 1) {
-			fmt.Fprintf(w, "geometric mean over %d sizes, %s against %s: %.2f (%.2f / %.2f)\n", m.Sizes, m.Of, m.Against, m.Both, m.OutOfPlace, m.InPlace)
+		if m.Collective == collective && m.Waited == waited && (m.Against != fastest || len(c.names(true)) > 1) {
+			fmt.Fprintf(w, "geometric mean over %d sizes, %s against %s: %v\n", m.Sizes, m.Of, m.Against, m)
 		}
 	}
+	if collective == harness.AllReduce.Name && !waited {
+		c.writeFloor(w)
+	}
+}
+
+func (m mean) String() string {
+	text := figure(m.Both)
+	if m.InPlace > 0 {
+		text += fmt.Sprintf(" (%s / %s)", figure(m.OutOfPlace), figure(m.InPlace))
+	}
+	if m.Partial {
+		text += "*"
+	}
+	return text
 }
 
 func (c *comparison) writeFloor(w io.Writer) {

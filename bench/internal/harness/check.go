@@ -2,32 +2,53 @@ package harness
 
 import "context"
 
-// Check makes one call on fresh inputs, from a CUDA graph if asked, and returns
-// how many of this rank's elements are wrong: in the output, or changed in an
-// out-of-place input. All ranks call it together.
+// Check makes one call or group on fresh inputs, from a CUDA graph if asked, and
+// returns how many of this rank's elements are wrong: in the output, or changed
+// in an input that is not also output. All ranks call it together.
 func (r *Rank) Check(ctx context.Context, c Case, graph bool) (int, error) {
-	r.checks++ // so that what an earlier call left in scratch memory is wrong
-	d := data{typ: c.Type, op: c.Op, ranks: r.Size(), seed: r.checks}
-	layout := c.Collective.Layout(c.Count, r.Rank(), r.Size())
-	src, dst := r.windows(c)
-	input := Result{Span: layout.Src, Rank: r.Rank(), Origin: layout.Src.From}
-
-	for _, result := range layout.Results {
-		if c.InPlace && result.Span == layout.Src {
-			continue
+	layout := c.Collective.Layout(r.shape(c))
+	inputs := make([]data, c.calls())
+	for call := range inputs {
+		r.checks++ // so that what another call left in scratch memory is wrong
+		inputs[call] = data{typ: c.Type, ranks: r.Size(), seed: r.checks}
+		if c.Collective.Reduces {
+			inputs[call].op = c.Op
 		}
-		if err := r.fill(dst, d, result, true); err != nil {
+		if err := r.prepare(c, call, layout, inputs[call]); err != nil {
 			return 0, err
 		}
-	}
-	if err := r.fill(src, d, input, false); err != nil {
-		return 0, err
 	}
 	if err := r.callOnce(ctx, c, graph); err != nil {
 		return 0, err
 	}
-
 	wrong := 0
+	for call, d := range inputs {
+		n, err := r.inspect(c, call, layout, d)
+		if err != nil {
+			return 0, err
+		}
+		wrong += n
+	}
+	return wrong, nil
+}
+
+func (r *Rank) input(l Layout) Result { return Result{l.Src, r.Rank(), l.Src.From} }
+
+func (r *Rank) prepare(c Case, call int, layout Layout, d data) error {
+	src, dst := r.windows(c, call)
+	for _, result := range layout.Results {
+		if c.InPlace && layout.Src.From <= result.From && result.To <= layout.Src.To {
+			continue
+		}
+		if err := r.fill(dst, d, result, true); err != nil {
+			return err
+		}
+	}
+	return r.fill(src, d, r.input(layout), false)
+}
+
+func (r *Rank) inspect(c Case, call int, layout Layout, d data) (wrong int, err error) {
+	src, dst := r.windows(c, call)
 	for _, result := range layout.Results {
 		n, err := r.compare(dst, d, result)
 		if err != nil {
@@ -35,10 +56,10 @@ func (r *Rank) Check(ctx context.Context, c Case, graph bool) (int, error) {
 		}
 		wrong += n
 	}
-	if c.InPlace {
+	if c.InPlace && len(layout.Results) > 0 {
 		return wrong, nil
 	}
-	changed, err := r.compare(src, d, input)
+	changed, err := r.compare(src, d, r.input(layout))
 	return wrong + changed, err
 }
 

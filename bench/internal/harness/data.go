@@ -15,10 +15,13 @@ import (
 // at the wrong offset does not match.
 const period = 8191
 
+// MulSum is the scaled sum that the harness can check. Its factor keeps results exact.
+var MulSum = comm.ScaledSum(0.5)
+
 // data defines every rank's input, such that the reduction is exact in any order.
 type data struct {
 	typ   comm.DataType
-	op    comm.Op
+	op    comm.Op // zero if the inputs are only moved
 	ranks int
 	seed  uint64
 }
@@ -37,6 +40,8 @@ func (d data) elements(rank, origin, count int) []byte {
 
 func (d data) bits(rank, index int) uint64 {
 	switch {
+	case d.op == 0:
+		return d.random(rank, index) >> (64 - 8*d.typ.Size())
 	case d.typ.Float() && rank == Reduced:
 		return floatBits(d.typ, reduce(d, d.float, index))
 	case d.typ.Float():
@@ -63,8 +68,11 @@ func reduce[T int64 | uint64 | float64](d data, input func(rank, index int) T, i
 			result += x
 		}
 	}
-	if d.op == comm.Avg {
+	switch d.op {
+	case comm.Avg:
 		result /= T(d.ranks)
+	case MulSum:
+		result /= 2
 	}
 	return result
 }
@@ -106,14 +114,17 @@ func (d data) float(rank, index int) float64 {
 	case comm.Min, comm.Max:
 		return sign * pick(exact)
 	case comm.Prod:
-		if turn >= 4 { // 4^4 is exact in every type
+		if turn >= 4 { // 4^4 is exact in every type of 16 bits or more
 			return sign
+		}
+		if turn > 0 && d.typ.Size() == 1 { // there is room for one factor of 3
+			return sign * pick(2)
 		}
 		return sign * (1 + pick(3))
 	case comm.Avg:
 		sign = 1 // cancellation would magnify the rounding of partial averages
 	}
-	contributors := min(d.ranks, exact/8)
+	contributors := min(d.ranks, max(exact/8, 4))
 	if turn >= contributors {
 		return 0
 	}
@@ -123,6 +134,10 @@ func (d data) float(rank, index int) float64 {
 // precision returns the bits in a significand.
 func precision(t comm.DataType) int {
 	switch t {
+	case comm.TypeFloat8E5M2:
+		return 3
+	case comm.TypeFloat8E4M3:
+		return 4
 	case comm.TypeBFloat16:
 		return 8
 	case comm.TypeFloat16:
@@ -136,6 +151,8 @@ func precision(t comm.DataType) int {
 func floatBits(t comm.DataType, x float64) uint64 {
 	single := uint64(math.Float32bits(float32(x)))
 	switch t {
+	case comm.TypeFloat8E4M3, comm.TypeFloat8E5M2:
+		return float8Bits(precision(t)-1, x)
 	case comm.TypeBFloat16:
 		return (single + 0x7fff + single>>16&1) >> 16
 	case comm.TypeFloat16:
@@ -144,6 +161,14 @@ func floatBits(t comm.DataType, x float64) uint64 {
 		return single
 	}
 	return math.Float64bits(x)
+}
+
+// float8Bits rounds x, which must be in range, to a float of 8 bits with a fraction of the given width.
+func float8Bits(fraction int, x float64) uint64 {
+	lowest := 2 - 1<<(6-fraction) // the exponent of the least normal number
+	exponent := max(math.Ilogb(x), lowest)
+	significand := math.RoundToEven(math.Ldexp(math.Abs(x), fraction-exponent))
+	return math.Float64bits(x)>>63<<7 | (uint64(exponent-lowest)<<fraction + uint64(significand))
 }
 
 // slack returns by how many units in the last place rank's elements may be off.

@@ -11,16 +11,24 @@ import (
 	"github.com/goccl/goccl/comm"
 )
 
+var ops = []comm.Op{comm.Sum, comm.Prod, comm.Min, comm.Max, comm.Avg, MulSum}
+
 func eachTypeAndOp(visit func(comm.DataType, comm.Op)) {
-	for typ := comm.TypeInt8; typ <= comm.TypeFloat64; typ++ {
-		for op := comm.Sum; op <= comm.Avg; op++ {
-			visit(typ, op)
+	for typ := comm.TypeInt8; typ.Valid(); typ++ {
+		for _, op := range ops {
+			if op != MulSum || typ.Float() {
+				visit(typ, op)
+			}
 		}
 	}
 }
 
 func decodeFloat(t comm.DataType, bits uint64) float64 {
 	switch t {
+	case comm.TypeFloat8E5M2: // the high byte of a float16
+		return decodeFloat(comm.TypeFloat16, bits<<8)
+	case comm.TypeFloat8E4M3: // in a float16, whose exponent has a bias of 8 more
+		return 256 * decodeFloat(comm.TypeFloat16, bits&0x80<<8|bits&0x7f<<7)
 	case comm.TypeFloat16:
 		return float64(float16.Frombits(uint16(bits)).Float32())
 	case comm.TypeBFloat16:
@@ -36,11 +44,14 @@ func reduceFloats(d data, inputs []uint64) uint64 {
 	result := decodeFloat(d.typ, inputs[0])
 	for _, bits := range inputs[1:] {
 		x := decodeFloat(d.typ, bits)
-		next := [...]float64{comm.Sum: result + x, comm.Avg: result + x, comm.Prod: result * x, comm.Min: min(result, x), comm.Max: max(result, x)}
+		next := map[comm.Op]float64{comm.Sum: result + x, MulSum: result + x, comm.Avg: result + x, comm.Prod: result * x, comm.Min: min(result, x), comm.Max: max(result, x)}
 		result = decodeFloat(d.typ, floatBits(d.typ, next[d.op]))
 	}
 	if d.op == comm.Avg {
 		result /= float64(d.ranks)
+	}
+	if d.op == MulSum {
+		result *= 0.5
 	}
 	return floatBits(d.typ, result)
 }
@@ -92,10 +103,21 @@ func TestResultsAreExactInAnyOrder(t *testing.T) {
 				}
 				distinct[got] = true
 			}
-			if ranks <= 8 && len(distinct) < count/4 {
+			if ranks <= 8 && len(distinct) < min(count/4, precision(typ)) {
 				t.Errorf("%+v has only %d distinct results", d, len(distinct))
 			}
 		})
+	}
+}
+
+func TestFloat8Bits(t *testing.T) {
+	for _, typ := range []comm.DataType{comm.TypeFloat8E4M3, comm.TypeFloat8E5M2} {
+		for bits := range uint64(0x7b) {
+			x, above := decodeFloat(typ, bits), decodeFloat(typ, bits+1)
+			if floatBits(typ, x) != bits || floatBits(typ, -x) != bits|0x80 || floatBits(typ, (x+above)/2) != (bits+1)&^1 {
+				t.Errorf("%v: %#x, which is %v, is not encoded as itself or does not round to even", typ, bits, x)
+			}
+		}
 	}
 }
 

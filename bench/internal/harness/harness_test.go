@@ -39,22 +39,58 @@ func TestEveryTypeAndOpPasses(t *testing.T) {
 	})
 }
 
-// withFault returns an AllReduce that calls fault after each call.
-func withFault(ctx context.Context, r *Rank, skip bool, fault func() error) *Collective {
-	faulty := AllReduce
-	call := func(dst, src comm.Buffer, op comm.Op) error {
-		if skip {
-			return nil
+func TestEveryCollectivePasses(t *testing.T) {
+	const ranks, count = 3, 3 * 101
+	onBothMemories(t, Job{Ranks: ranks, Bytes: 8192}, func(t *testing.T, ctx context.Context, r *Rank) error {
+		for _, collective := range Collectives {
+			c := Case{Collective: collective, Type: comm.TypeInt32, Op: comm.Sum, Root: 1, Count: count, Offset: 1}
+			for _, c.InPlace = range collective.Placements() {
+				for _, c.Calls = range []int{1, 3} {
+					wrong, err := r.Check(ctx, c, false)
+					if err != nil {
+						return fmt.Errorf("%s: %w", collective.Name, err)
+					}
+					if wrong != 0 {
+						t.Errorf("%s, %+v: %d wrong", collective.Name, c, wrong)
+					}
+				}
+			}
 		}
-		return errors.Join(r.once(ctx, &AllReduce, window{dst: dst, src: src}, op), fault())
-	}
-	faulty.Call = func(_ *comm.Comm, _ context.Context, dst, src comm.Buffer, op comm.Op) error {
-		return call(dst, src, op)
-	}
-	faulty.Enqueue = func(_ *comm.Queue, _ context.Context, dst, src comm.Buffer, op comm.Op) error {
-		return call(dst, src, op)
-	}
-	return &faulty
+		return nil
+	})
+}
+
+func TestCheckNoticesEveryCollectiveLeftUndone(t *testing.T) {
+	const ranks, count = 3, 3 * 101
+	onBothMemories(t, Job{Ranks: ranks, Bytes: 8192}, func(t *testing.T, ctx context.Context, r *Rank) error {
+		outputs := map[*Collective]int{
+			&AllReduce: ranks * count, &AllGather: ranks * count, &Broadcast: ranks * count, &AllToAll: ranks * count, &SendRecv: ranks * count,
+			&ReduceScatter: count, &Reduce: count, &Gather: count, &Scatter: count,
+		}
+		for _, collective := range Collectives {
+			// Of a group of two, only the first call is made.
+			half, made := *collective, false
+			half.Calls = func(a *Args) []comm.Call {
+				if made {
+					return nil
+				}
+				made = true
+				return collective.Calls(a)
+			}
+			wrong, err := r.Check(ctx, Case{Collective: &half, Type: comm.TypeInt32, Op: comm.Sum, Root: 2, Count: count, Calls: 2}, false)
+			if err != nil {
+				return err
+			}
+			all, err := Share(ctx, r, wrong)
+			if err != nil {
+				return err
+			}
+			if total := all[0] + all[1] + all[2]; total != outputs[collective] {
+				t.Errorf("%s: %d wrong, want %d", collective.Name, total, outputs[collective])
+			}
+		}
+		return nil
+	})
 }
 
 func flipBit(m memory, at int) error {
@@ -65,68 +101,50 @@ func flipBit(m memory, at int) error {
 	return m.slice(at, at+1).store([]byte{b[0] ^ 1})
 }
 
-func TestCheckFindsFaults(t *testing.T) {
+func TestInspectFindsFaults(t *testing.T) {
 	const count = tileBytes/4 + 1001 // more than one tile
 	onBothMemories(t, Job{Ranks: 2, Bytes: 4 * count}, func(t *testing.T, ctx context.Context, r *Rank) error {
 		for _, fault := range []struct {
-			name          string
-			skip, inPlace bool
-			do            func() error
-			wrong         int
-		}{
-			{name: "none", do: func() error { return nil }},
-			{name: "no write over a right result", skip: true, wrong: count},
-			{name: "last element", do: func() error { return flipBit(r.dst, 4*count-4) }, wrong: 1},
-			{name: "in place", inPlace: true, do: func() error { return flipBit(r.dst, 0) }, wrong: 1},
-			{name: "input", do: func() error { return flipBit(r.src, 4*period) }, wrong: 1},
-		} {
-			c := Case{Collective: withFault(ctx, r, fault.skip, fault.do), Type: comm.TypeFloat32, Op: comm.Sum, Count: count, InPlace: fault.inPlace}
-			wrong, err := r.Check(ctx, c, false)
+			name    string
+			inPlace bool
+			m       memory
+			at      int
+		}{{"last element", false, r.dst, 4*count - 4}, {"in place", true, r.dst, 0}, {"input", false, r.src, 4 * period}} {
+			c := Case{Collective: &AllReduce, Type: comm.TypeFloat32, Op: comm.Sum, Count: count, InPlace: fault.inPlace}
+			before, err := r.Check(ctx, c, false)
+			if err := errors.Join(err, flipBit(fault.m, fault.at)); err != nil {
+				return err
+			}
+			after, err := r.inspect(c, 0, AllReduce.Layout(r.shape(c)), data{c.Type, c.Op, r.Size(), r.checks})
 			if err != nil {
 				return err
 			}
-			if wrong != fault.wrong {
-				t.Errorf("%s: %d wrong, want %d", fault.name, wrong, fault.wrong)
+			if before != 0 || after != 1 {
+				t.Errorf("%s: %d wrong before the fault, and %d after", fault.name, before, after)
 			}
 		}
 		return nil
 	})
 }
 
-// An all-gather stands for the collectives whose buffers differ in length.
-func TestLayoutOfParts(t *testing.T) {
-	const ranks, part = 3, period + 5
-	job := Job{Ranks: ranks, Bytes: ranks * part}
-	err := job.Run(t.Context(), func(ctx context.Context, r *Rank) error {
-		gather := Collective{
-			Layout: func(count, rank, ranks int) Layout {
-				l := Layout{Src: Span{rank * part, (rank + 1) * part}, Dst: Span{To: count}}
-				for owner := range ranks {
-					l.Results = append(l.Results, Result{Span{owner * part, (owner + 1) * part}, owner, owner * part})
-				}
-				return l
-			},
-			Call: func(c *comm.Comm, ctx context.Context, dst, _ comm.Buffer, op comm.Op) error {
-				padded := make([]byte, ranks*part)
-				copy(padded[c.Rank()*part:][:part], r.src.(hostMemory)[c.Rank()*part:])
-				return c.AllReduce(ctx, dst, comm.Slice(padded), op)
-			},
+func TestKeepGreatest(t *testing.T) {
+	onBothMemories(t, Job{Ranks: 2}, func(t *testing.T, ctx context.Context, r *Rank) error {
+		values, want := make([]float64, leastAllocation/8+3), make([]float64, leastAllocation/8+3)
+		for i := range values {
+			values[i], want[i] = float64(i*((i+r.Rank())%2)), float64(i)
 		}
-		wrong, err := r.Check(ctx, Case{Collective: &gather, Type: comm.TypeUint8, Op: comm.Sum, Count: ranks * part}, false)
-		if wrong != 0 {
-			t.Errorf("%d wrong", wrong)
+		err := r.keepGreatest(ctx, values)
+		if !slices.Equal(values, want) {
+			t.Errorf("rank %d has other values than the greatest", r.Rank())
 		}
 		return err
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func TestRepeatsInPlaceDoNotDrift(t *testing.T) {
 	const bytes = 256
 	onBothMemories(t, Job{Ranks: 2, Bytes: bytes}, func(t *testing.T, ctx context.Context, r *Rank) error {
-		for op := comm.Sum; op <= comm.Avg; op++ {
+		for _, op := range ops {
 			c := Case{Collective: &AllReduce, Type: comm.TypeFloat32, Op: op, Count: bytes / 4 / 4, InPlace: true}
 			micros, err := r.Time(ctx, c, Method{Warmups: 1, Iterations: 9, Rotate: true, Rewrite: op == comm.Avg})
 			if err != nil {

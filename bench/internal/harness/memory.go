@@ -13,6 +13,9 @@ import (
 // tileBytes bounds the bytes that are stored or loaded at a time.
 const tileBytes = 1 << 20
 
+// leastAllocation is large enough for Go to align it to a page.
+const leastAllocation = 64 << 10
+
 // memory is a run of bytes on the host or on a device.
 type memory interface {
 	slice(from, to int) memory
@@ -124,7 +127,7 @@ func (r *Rank) openGPU(ordinal int) error {
 
 // allocate returns page-aligned memory, from comm if mappable.
 func (r *Rank) allocate(bytes int, mappable bool) (memory, error) {
-	bytes = max(bytes, 64<<10) // Go aligns only large objects to a page
+	bytes = max(bytes, leastAllocation)
 	switch {
 	case r.gpu == nil && !mappable:
 		return make(hostMemory, bytes), nil

@@ -3,8 +3,10 @@ package harness
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/goccl/goccl/comm"
 )
@@ -46,11 +48,7 @@ func (r *Rank) exchange(ctx context.Context, text []byte) ([]byte, error) {
 	if err := all.slice(at, at+len(text)).store(text); err != nil {
 		return nil, err
 	}
-	if err := r.meet(ctx); err != nil {
-		return nil, err
-	}
-	b := all.buffer(comm.TypeUint8)
-	if err := r.once(ctx, &AllReduce, window{dst: b, src: b}, comm.Sum); err != nil {
+	if err := r.reduceNotes(ctx, all.buffer(comm.TypeUint8), comm.Sum); err != nil {
 		return nil, err
 	}
 	notes := make([]byte, 0, total)
@@ -62,4 +60,35 @@ func (r *Rank) exchange(ctx context.Context, text []byte) ([]byte, error) {
 		notes = append(notes, part...)
 	}
 	return notes, nil
+}
+
+// keepGreatest replaces each value by the greatest that any rank has there.
+func (r *Rank) keepGreatest(ctx context.Context, values []float64) error {
+	for chunk := range slices.Chunk(values, leastAllocation/8) {
+		b, err := binary.Append(nil, binary.NativeEndian, chunk)
+		if err != nil {
+			return err
+		}
+		m := r.notes.slice(0, len(b))
+		if err := m.store(b); err != nil {
+			return err
+		}
+		if err := r.reduceNotes(ctx, m.buffer(comm.TypeFloat64), comm.Max); err != nil {
+			return err
+		}
+		if b, err = m.load(); err != nil {
+			return err
+		}
+		if _, err := binary.Decode(b, binary.NativeEndian, chunk); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reduceNotes makes one call outside the buffers under test, and waits for every rank to finish it.
+func (r *Rank) reduceNotes(ctx context.Context, b comm.Buffer, op comm.Op) error {
+	l := loop{Rank: r, turns: []iteration{{calls: []comm.Call{comm.AllReduce(b, b, op)}}}}
+	_, err := r.clock(ctx, func() error { return l.complete(ctx, 1) })
+	return err
 }

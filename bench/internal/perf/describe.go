@@ -9,7 +9,6 @@ import (
 
 	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
-	"github.com/goccl/goccl/comm"
 )
 
 // describe finds out, for the header, where the ranks are and what they will run.
@@ -28,25 +27,23 @@ func (b *benchmark) describe(ctx context.Context, r *harness.Rank, rep *report) 
 	}
 	// Links are made on first use, so each algorithm runs before the transports are asked for.
 	warmed := map[string]bool{}
-	for _, t := range b.types {
-		for _, op := range b.ops {
-			stretches, err := b.stretches(r, t, op)
-			if err != nil {
-				return err
+	for _, v := range b.variants {
+		stretches, err := b.stretches(r, v)
+		if err != nil {
+			return err
+		}
+		rep.addAlgorithms(v.String(), strings.Join(names(stretches, stretch.String), ", "))
+		for _, s := range stretches {
+			if warmed[s.algorithm] {
+				continue
 			}
-			rep.addAlgorithms(typeName(t)+" "+op.String(), strings.Join(names(stretches, stretch.String), ", "))
-			for _, s := range stretches {
-				if warmed[s.algorithm] {
-					continue
-				}
-				warmed[s.algorithm] = true
-				if _, err := r.Time(ctx, b.newCase(t, op, s.last), harness.Method{Iterations: 1}); err != nil {
-					return err
-				}
+			warmed[s.algorithm] = true
+			if _, err := r.Time(ctx, b.newCase(r, v, s.last), harness.Method{Iterations: 1}); err != nil {
+				return err
 			}
 		}
 	}
-	route, err := r.Route(b.newCase(b.types[0], b.ops[0], b.sizes[0]))
+	route, err := r.Route(b.newCase(r, b.variants[0], b.sizes[0]))
 	if err != nil {
 		return err
 	}
@@ -68,10 +65,10 @@ func (s stretch) String() string {
 	return fmt.Sprintf("%s from %v to %v", s.algorithm, s.first, s.last)
 }
 
-func (b *benchmark) stretches(r *harness.Rank, t comm.DataType, op comm.Op) ([]stretch, error) {
+func (b *benchmark) stretches(r *harness.Rank, v variant) ([]stretch, error) {
 	var all []stretch
 	for _, bytes := range b.sizes {
-		route, err := r.Route(b.newCase(t, op, bytes))
+		route, err := r.Route(b.newCase(r, v, bytes))
 		if err != nil {
 			return nil, err
 		}

@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
 	"github.com/goccl/goccl/comm"
 )
@@ -21,7 +23,12 @@ const unset = -1
 // maxRanks bounds the ranks in one process, and the processes that --procs starts.
 const maxRanks = 1024
 
+// maxEach bounds the iterations whose times -I keeps.
+const maxEach = 1 << 20
+
 type options struct {
+	collective *harness.Collective
+
 	first, last, step    size.Bytes
 	factor               int
 	iterations, warmups  int
@@ -30,20 +37,22 @@ type options struct {
 	register, unalign    int
 	threads, gpus, procs int
 	timeout              int // seconds
+	root, aggregated     int
+	perIteration, skip   int
 	rewrite              bool
 	typeName, opName     string
 	jsonPath             string
 
-	sizes []size.Bytes
-	types []comm.DataType
-	ops   []comm.Op
+	sizes    []size.Bytes
+	variants []variant
 }
 
 var (
-	allOps   = []comm.Op{comm.Sum, comm.Prod, comm.Max, comm.Min, comm.Avg}
+	allOps   = []comm.Op{comm.Sum, comm.Prod, comm.Max, comm.Min, comm.Avg, harness.MulSum}
 	allTypes = []comm.DataType{
 		comm.TypeInt8, comm.TypeUint8, comm.TypeInt16, comm.TypeUint16, comm.TypeInt32, comm.TypeUint32,
 		comm.TypeInt64, comm.TypeUint64, comm.TypeFloat16, comm.TypeFloat32, comm.TypeFloat64, comm.TypeBFloat16,
+		comm.TypeFloat8E4M3, comm.TypeFloat8E5M2,
 	}
 )
 
@@ -56,8 +65,39 @@ func typeName(t comm.DataType) string {
 		return "float"
 	case comm.TypeFloat64:
 		return "double"
+	case comm.TypeFloat8E4M3:
+		return "f8e4m3"
+	case comm.TypeFloat8E5M2:
+		return "f8e5m2"
 	}
 	return t.String()
+}
+
+// opName returns what nccl-tests calls op.
+func opName(op comm.Op) string {
+	switch op {
+	case noOp:
+		return "none"
+	case harness.MulSum:
+		return "mulsum"
+	}
+	return op.String()
+}
+
+// noOp is the reduction of a collective that has none.
+const noOp comm.Op = 0
+
+// A variant is a type with a reduction.
+type variant struct {
+	typ comm.DataType
+	op  comm.Op
+}
+
+func (v variant) String() string {
+	if v.op == noOp {
+		return typeName(v.typ)
+	}
+	return typeName(v.typ) + " " + opName(v.op)
 }
 
 type intFlag struct {
@@ -71,10 +111,14 @@ func (o *options) intFlags() []intFlag {
 	const many = math.MaxInt32
 	return []intFlag{
 		{&o.factor, "f", "stepfactor", 1, 1, many, "multiply the size by this at each step; above 1 it wins over -i"},
-		{&o.iterations, "n", "iters", 20, 1, many, "timed calls for each size and placement"},
-		{&o.warmups, "w", "warmup_iters", 1, 0, many, "untimed calls before them; at least one is made"},
-		{&o.checks, "c", "check", 1, 0, many, "validated calls after them"},
-		{&o.blocking, "z", "blocking", 0, 0, 3, "after each call: 0 nothing, 2 wait for it, 1 or 3 wait and meet the other ranks"},
+		{&o.iterations, "n", "iters", 20, 1, many, "timed iterations for each size and placement"},
+		{&o.warmups, "w", "warmup_iters", 1, 0, many, "untimed iterations before them; at least one is made"},
+		{&o.aggregated, "m", "agg_iters", 1, 1, 1 << 16, "calls in each iteration, started as one group; times are per call"},
+		{&o.root, "r", "root", 0, 0, many, "the root, where there is one"},
+		{&o.perIteration, "I", "per_iter_timing", 0, 0, 1, "1: also time the iterations one by one, waiting for each"},
+		{&o.skip, "K", "per_iter_skip", 0, 0, many, "leave this many first iterations out of the figures of -I"},
+		{&o.checks, "c", "check", 1, 0, many, "validated iterations after them"},
+		{&o.blocking, "z", "blocking", 0, 0, 3, "after each iteration: 0 nothing, 2 wait for it, 1 or 3 wait and meet the other ranks"},
 		{&o.average, "a", "average", 1, 0, 3, "time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the greatest"},
 		{&o.register, "R", "local_register", 0, 0, 2, "1 or 2: buffers from comm.Alloc or comm.AllocDevice"},
 		{&o.unalign, "u", "unalign", 0, 0, 1 << 20, "start the buffers this many elements past an aligned address"},
@@ -86,9 +130,12 @@ func (o *options) intFlags() []intFlag {
 	}
 }
 
+func programName(c *harness.Collective) string { return c.Name + "_perf" }
+
 // parse returns pflag.ErrHelp after writing the help that was asked for.
-func parse(program string, args []string, help io.Writer) (*options, error) {
-	o := &options{first: 32 << 20, last: 32 << 20, step: 1 << 20}
+func parse(c *harness.Collective, args []string, help io.Writer) (*options, error) {
+	program := programName(c)
+	o := &options{collective: c, first: 32 << 20, last: 32 << 20, step: 1 << 20}
 	flags := pflag.NewFlagSet(program, pflag.ContinueOnError)
 	flags.SortFlags = false
 	flags.Usage = func() { fmt.Fprintf(help, "Usage: %s [flags]\n\n%s", program, flags.FlagUsages()) }
@@ -99,7 +146,7 @@ func parse(program string, args []string, help io.Writer) (*options, error) {
 		flags.IntVarP(f.value, f.long, f.short, max(f.preset, 0), f.usage)
 	}
 	flags.StringVarP(&o.typeName, "datatype", "d", "float", strings.Join(names(allTypes, typeName), ", ")+" or all")
-	flags.StringVarP(&o.opName, "op", "o", "sum", strings.Join(names(allOps, comm.Op.String), ", ")+" or all")
+	flags.StringVarP(&o.opName, "op", "o", "sum", strings.Join(names(allOps, opName), ", ")+" or all")
 	flags.StringVarP(&o.jsonPath, "output_file", "J", "", "also write the results to this .json file, under a new name if it exists")
 	flags.BoolVar(&o.rewrite, "rewrite", false, "rewrite the input before each call, as training does; that is timed too")
 	if err := flags.Parse(args); err != nil {
@@ -129,10 +176,7 @@ func (o *options) resolve() (err error) {
 	if o.sizes, err = size.Sweep(o.first, o.last, o.step, o.factor); err != nil {
 		return err
 	}
-	if o.types, err = choose("-d", o.typeName, allTypes, typeName); err != nil {
-		return err
-	}
-	if o.ops, err = choose("-o", o.opName, allOps, comm.Op.String); err != nil {
+	if err := o.resolveVariants(); err != nil {
 		return err
 	}
 	switch {
@@ -140,8 +184,39 @@ func (o *options) resolve() (err error) {
 		return fmt.Errorf("-J is %q: want a name that ends in .json", o.jsonPath)
 	case o.replays > 0 && o.blocking != 0:
 		return errors.New("-G and -z exclude each other: a graph cannot wait between its calls")
+	case o.replays > 0 && o.perIteration > 0:
+		return errors.New("-G and -I exclude each other: a graph cannot wait between its calls")
+	case o.perIteration > 0 && o.iterations > maxEach:
+		return fmt.Errorf("-n is %d: with -I, want at most %d", o.iterations, maxEach)
+	case o.skip >= o.iterations:
+		return fmt.Errorf("-K is %d: want less than -n, which is %d", o.skip, o.iterations)
+	case o.last > math.MaxInt/4/size.Bytes(o.aggregated):
+		return fmt.Errorf("-m %d with -e %v needs more memory than can be addressed", o.aggregated, o.last)
 	case max(o.threads, 1)*max(o.gpus, 1) > maxRanks:
 		return fmt.Errorf("-t %d with -g %d makes over %d ranks in one process", o.threads, o.gpus, maxRanks)
+	}
+	return nil
+}
+
+// resolveVariants leaves out mulsum of integers, which does not exist.
+func (o *options) resolveVariants() error {
+	types, typeErr := choose("-d", o.typeName, allTypes, typeName)
+	ops, opErr := choose("-o", o.opName, allOps, opName)
+	if err := cmp.Or(typeErr, opErr); err != nil {
+		return err
+	}
+	if !o.collective.Reduces {
+		ops = []comm.Op{noOp}
+	}
+	for _, t := range types {
+		for _, op := range ops {
+			if op != harness.MulSum || t.Float() {
+				o.variants = append(o.variants, variant{t, op})
+			}
+		}
+	}
+	if len(o.variants) == 0 {
+		return fmt.Errorf("-o mulsum needs a floating-point type, and -d is %q", o.typeName)
 	}
 	return nil
 }

@@ -21,8 +21,8 @@ import (
 // Main runs the benchmark for c and returns the exit status: 1 for a failure
 // or a wrong element, 2 for bad flags.
 func Main(c *harness.Collective, args []string, stdout, stderr io.Writer) int {
-	program := c.Name + "_perf"
-	o, err := parse(program, args, stdout)
+	program := programName(c)
+	o, err := parse(c, args, stdout)
 	if errors.Is(err, pflag.ErrHelp) {
 		return 0
 	}
@@ -30,7 +30,7 @@ func Main(c *harness.Collective, args []string, stdout, stderr io.Writer) int {
 		fmt.Fprintf(stderr, "%s: %v\nRun with -h for the flags.\n", program, err)
 		return 2
 	}
-	b := &benchmark{options: o, collective: c, program: program, args: args, stdout: stdout}
+	b := &benchmark{options: o, program: program, args: args, stdout: stdout}
 	if err := b.start(context.Background(), stderr); err != nil {
 		fmt.Fprintf(stderr, "%s: %v\n", program, err)
 		return 1
@@ -116,10 +116,13 @@ func (o *options) place(launcher launch.Job, gpus int) (job harness.Job, process
 	job = harness.Job{
 		Ranks:    o.threads * max(o.gpus, 1),
 		Mappable: o.register > 0,
-		Bytes:    int(o.sizes[len(o.sizes)-1]) + o.unalign*widestElement,
+		Bytes:    harness.Extent(int(o.sizes[len(o.sizes)-1]), o.aggregated) + o.unalign*widestElement,
 	}
 	for i := 0; i < job.Ranks && gpus > 0; i++ {
 		job.Devices = append(job.Devices, (launcher.LocalRank*job.Ranks+i)%gpus)
+	}
+	if ranks := job.Ranks * processes * launcher.Size; o.root >= ranks {
+		return job, 0, fmt.Errorf("-r is %d: the job has ranks 0 to %d", o.root, ranks-1)
 	}
 	return job, processes, job.Fits(processes)
 }

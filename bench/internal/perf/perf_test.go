@@ -25,8 +25,16 @@ import (
 // roleVariable makes the test binary a benchmark program.
 const roleVariable = "PERF_TEST_ROLE"
 
+// collectiveVariable names its collective, if that is not AllReduce.
+const collectiveVariable = "PERF_TEST_COLLECTIVE"
+
 func TestMain(m *testing.M) {
 	collective := harness.AllReduce
+	for _, c := range harness.Collectives {
+		if c.Name == os.Getenv(collectiveVariable) {
+			collective = *c
+		}
+	}
 	switch os.Getenv(roleVariable) {
 	case "":
 		os.Exit(m.Run())
@@ -35,7 +43,8 @@ func TestMain(m *testing.M) {
 			panic(err)
 		}
 	case "wrong": // the last rank's last element stays as it was
-		collective.Call = func(c *comm.Comm, ctx context.Context, dst, src comm.Buffer, op comm.Op) error {
+		collective.Run = func(ctx context.Context, c *comm.Comm, a *harness.Args) error {
+			dst, src, op := a.Dst, a.Src, a.Op
 			n := dst.Len()
 			last := dst.Range(n-1, n)
 			if c.Rank() == c.Size()-1 {
@@ -44,7 +53,7 @@ func TestMain(m *testing.M) {
 			return errors.Join(c.AllReduce(ctx, dst.Range(0, n-1), src.Range(0, n-1), op), c.AllReduce(ctx, last, src.Range(n-1, n), op))
 		}
 	case "stuck":
-		collective.Call = func(_ *comm.Comm, ctx context.Context, _, _ comm.Buffer, _ comm.Op) error {
+		collective.Run = func(ctx context.Context, _ *comm.Comm, _ *harness.Args) error {
 			<-ctx.Done()
 			return ctx.Err()
 		}
@@ -88,12 +97,13 @@ func (r result) expect(t *testing.T, status int, phrases ...string) [][]string {
 		}
 	}
 	var rows [][]string
+	width := 13 + 4*strings.Count(r.stdout, "i_min")
 	for line := range strings.Lines(r.stdout) {
 		if strings.HasPrefix(line, "#") {
 			continue
 		}
-		if rows = append(rows, strings.Fields(line)); len(rows[len(rows)-1]) != 13 {
-			t.Fatalf("not 13 columns: %q", line)
+		if rows = append(rows, strings.Fields(line)); len(rows[len(rows)-1]) != width {
+			t.Fatalf("not %d columns: %q", width, line)
 		}
 	}
 	return rows
@@ -118,7 +128,7 @@ func TestShapes(t *testing.T) {
 		role, args, phrase string
 		ranks, rows        int
 	}{
-		{"plain", "-g 0 -t 3 -d all -o all -b 100 -e 100 -u 1", "Transport: p2p", 3, 60},
+		{"plain", "-g 0 -t 3 -d all -o all -b 100 -e 100 -u 1", "Transport: p2p", 3, 76},
 		{"plain", "--procs 2 -t 2 -R 1 -z 1 -a 3 --rewrite -b 0 -e 2K -i 1K", "Transport: p2p, shm", 4, 3},
 		{"plain", "--procs=1 --minbytes 4 --maxbytes 4 --check 0 --datatype Float16", "N/A", 1, 1},
 		{"gpu", "-b 8 -e 64K -f 64", "device, cuMemAlloc", 0, 3},
@@ -136,6 +146,48 @@ func TestShapes(t *testing.T) {
 				t.Errorf("want %d rows and %d ranks:\n%s", c.rows, c.ranks, r.stdout)
 			}
 		})
+	}
+}
+
+func TestCollectives(t *testing.T) {
+	for name, want := range map[string]struct {
+		row     string // size, count, type, redop, root
+		bus     float64
+		inPlace string
+	}{
+		"allgather":     {"960 80 float none -1", 2. / 3, "0"},
+		"reducescatter": {"960 80 float max -1", 2. / 3, "0"},
+		"broadcast":     {"1000 250 float none 2", 1, "0"},
+		"reduce":        {"1000 250 float max 2", 1, "0"},
+		"alltoall":      {"960 80 float none -1", 2. / 3, absent},
+		"sendrecv":      {"1000 250 float none -1", 1, absent},
+		"gather":        {"960 80 float none 2", 2. / 3, "0"},
+		"scatter":       {"960 80 float none 2", 2. / 3, "0"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			path := filepath.Join(t.TempDir(), "out.json")
+			r := runProgram(t, "plain", "-g 0 -t 3 -b 8 -e 1000 -f 125 -n 3 -r 2 -o max -m 2 -I 1 -K 1 -J "+path, collectiveVariable+"="+name)
+			row := r.expect(t, 0, name+"_perf", "agg iters: 2", ": 0 OK")[1]
+			if strings.Join(row[:5], " ") != want.row || row[8] != "0" || row[16] != want.inPlace {
+				t.Errorf("row %v", row)
+			}
+			text, err := os.ReadFile(path)
+			var rep report
+			if err := errors.Join(err, json.Unmarshal(text, &rep)); err != nil {
+				t.Fatal(err)
+			}
+			got := rep.Results[1]
+			if math.Abs(got.OutOfPlace.Bus/got.OutOfPlace.Algorithm-want.bus) > 1e-9 || len(got.OutOfPlaceEach.Times) != 3 || got.OutOfPlaceEach.Min <= 0 {
+				t.Errorf("%s", text)
+			}
+		})
+	}
+}
+
+func TestSpread(t *testing.T) {
+	got := newSpread([]float64{100, 9, 2, 4, 4, 5, 5, 4, 7}, 1)
+	if text := fmt.Sprint(got.Min, got.Max, got.Mean, got.P50, got.P99, got.Deviation, got.Variation, len(got.Times)); text != "2 9 5 4 9 2 40 9" {
+		t.Error(text)
 	}
 }
 
@@ -173,7 +225,7 @@ func TestJSON(t *testing.T) {
 	near := func(a, b float64) bool { return math.Abs(a-b) <= 1e-9*b }
 	sum := 0.0
 	for _, row := range rep.Results {
-		for _, c := range []cell{row.OutOfPlace, row.InPlace} {
+		for _, c := range []*cell{row.OutOfPlace, row.InPlace} {
 			if sum += c.Bus; !near(c.Algorithm*c.Time*1e3, float64(row.Size)) || !near(c.Bus, 1.5*c.Algorithm) {
 				t.Errorf("%d bytes: %+v", row.Size, c)
 			}
@@ -187,7 +239,8 @@ func TestJSON(t *testing.T) {
 func TestBadFlags(t *testing.T) {
 	for args, cause := range map[string]string{
 		"-b 1X": "want a size", "-b 64M": "-b 64M is greater than -e 32M", "-b 0 -f 2": "-b 0", "-n 0": "-n (--iters) is 0",
-		"-d f8e4m3": "want int8", "-o mulsum": "want sum", "-z 4": "want 0 to 3", "-g -1": "-g (--ngpus) is -1", "--procs 0": "--procs is 0",
+		"-d f4": "want int8", "-o mean": "want sum", "-d int8 -o mulsum": "floating-point", "-G 1 -I 1": "-G and -I", "-K 20": "less than -n",
+		"-m 0": "-m (--agg_iters) is 0", "-I 1 -n 2000000": "with -I", "-r -1": "-r (--root)", "-z 4": "want 0 to 3", "-g -1": "-g (--ngpus) is -1", "--procs 0": "--procs is 0",
 		"-J out.txt": ".json", "-G 1 -z 1": "exclude", "--nope": "unknown flag", "8M": "unexpected argument", "-t 64 -g 64": "over 1024 ranks",
 	} {
 		var stderr strings.Builder
@@ -199,7 +252,7 @@ func TestBadFlags(t *testing.T) {
 
 func TestImpossibleRuns(t *testing.T) {
 	for args, cause := range map[string]string{
-		"-g 1": "cannot use a GPU", "-G 1": "-G needs device memory", "-b 4096G -e 4096G": "this machine has",
+		"-r 2": "ranks 0 to 1", "-g 1": "cannot use a GPU", "-G 1": "-G needs device memory", "-b 4096G -e 4096G": "this machine has",
 		"-t 1 -b 8 -e 8 -J " + filepath.Join(t.TempDir(), "absent", "x.json"): "no such file",
 	} {
 		runProgram(t, "plain", args).expect(t, 1, cause)
@@ -226,7 +279,7 @@ func TestPlace(t *testing.T) {
 		{"", second, 8, "1 1 [1]"},
 		{"-g 4", second, 8, "1 4 [4 5 6 7]"},
 	} {
-		o, err := parse("test", strings.Fields("-b 8 -e 8 "+c.args), io.Discard)
+		o, err := parse(&harness.AllReduce, strings.Fields("-b 8 -e 8 "+c.args), io.Discard)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -239,7 +292,7 @@ func TestPlace(t *testing.T) {
 
 func TestRowFormat(t *testing.T) {
 	var out strings.Builder
-	row{Size: 1024, Count: 256, Type: "float", Op: "sum", Root: "-1", OutOfPlace: cell{9.5, 0.108, 1234.56, new(0)}, InPlace: cell{Time: 123456789}}.write(&out)
+	row{Size: 1024, Count: 256, Type: "float", Op: "sum", Root: "-1", OutOfPlace: &cell{9.5, 0.108, 1234.56, new(0)}, InPlace: &cell{Time: 123456789}}.write(&out)
 	const want = "        1024           256     float     sum      -1     9.50    0.11  1234.6       0  1.2e+08    0.00    0.00     N/A\n"
 	if out.String() != want {
 		t.Errorf("got  %q\nwant %q", out.String(), want)

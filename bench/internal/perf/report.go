@@ -27,6 +27,7 @@ type report struct {
 	End        time.Time    `json:"end_time"`
 
 	algorithms []algorithms
+	cells      int // in Bandwidth
 }
 
 type runConfig struct {
@@ -42,6 +43,8 @@ type runConfig struct {
 	Validation int    `json:"validation"`
 	Graph      int    `json:"graph"`
 	Blocking   int    `json:"blocking_collectives"`
+	Each       bool   `json:"per_iter_timing"`
+	Skip       int    `json:"per_iter_skip"`
 	Unalign    int    `json:"unalign"`
 	Rewrite    bool   `json:"rewrite"`
 	Memory     string `json:"memory"`
@@ -63,10 +66,13 @@ type row struct {
 	Type       string `json:"type"`
 	Op         string `json:"redop"`
 	Root       string `json:"root"` // padded, as in the table
-	OutOfPlace cell   `json:"out_of_place"`
-	InPlace    cell   `json:"in_place"`
+	OutOfPlace *cell  `json:"out_of_place"`
+	InPlace    *cell  `json:"in_place"` // nil if the collective is never in place
 	Iterations int    `json:"actual_iterations"`
 	Algorithm  string `json:"algorithm"`
+
+	OutOfPlaceEach *spread `json:"out_of_place_per_iter,omitempty"`
+	InPlaceEach    *spread `json:"in_place_per_iter,omitempty"`
 }
 
 type cell struct {
@@ -98,8 +104,8 @@ func (b *benchmark) newReport() *report {
 		Wrong: wrongSummary{Okay: true}, Bandwidth: busSummary{Okay: true},
 		Config: runConfig{
 			Threads: b.threads, GPUs: b.gpus, MinBytes: int(b.first), MaxBytes: int(b.last), StepBytes: int(b.step),
-			Warmups: b.warmups, Iterations: b.iterations, Aggregated: 1, Validation: b.checks, Graph: b.replays,
-			Blocking: b.blocking, Unalign: b.unalign, Rewrite: b.rewrite, Memory: b.memory(),
+			Warmups: b.warmups, Iterations: b.iterations, Aggregated: b.aggregated, Validation: b.checks, Graph: b.replays,
+			Blocking: b.blocking, Unalign: b.unalign, Rewrite: b.rewrite, Memory: b.memory(), Each: b.perIteration > 0, Skip: b.skip,
 		},
 	}
 	if b.factor > 1 {
@@ -118,13 +124,17 @@ func (rep *report) addAlgorithms(user, bySize string) {
 
 func (rep *report) add(r row) {
 	rep.Results = append(rep.Results, r)
-	for _, c := range []cell{r.OutOfPlace, r.InPlace} {
+	for _, c := range []*cell{r.OutOfPlace, r.InPlace} {
+		if c == nil {
+			continue
+		}
 		if c.Wrong != nil {
 			rep.Wrong.Count += *c.Wrong
 		}
+		rep.cells++
+		rep.Bandwidth.Mean += (c.Bus - rep.Bandwidth.Mean) / float64(rep.cells)
 	}
 	rep.Wrong.Okay = rep.Wrong.Count == 0
-	rep.Bandwidth.Mean += ((r.OutOfPlace.Bus+r.InPlace.Bus)/2 - rep.Bandwidth.Mean) / float64(len(rep.Results))
 }
 
 // save writes the report, with the failure that cut the run short if there was one, and closes file.

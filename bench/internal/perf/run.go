@@ -12,15 +12,13 @@ import (
 
 	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
-	"github.com/goccl/goccl/comm"
 )
 
 type benchmark struct {
 	*options
-	collective *harness.Collective
-	program    string
-	args       []string
-	stdout     io.Writer
+	program string
+	args    []string
+	stdout  io.Writer
 
 	watchdog *time.Timer // nil without -T
 	// wrong is set by any rank of this process that sees or hears of a wrong
@@ -66,23 +64,28 @@ func (b *benchmark) runRank(ctx context.Context, r *harness.Rank) (err error) {
 		return err
 	}
 	rep.writeHeader(out, b.program)
-	for _, t := range b.types {
-		for _, op := range b.ops {
-			for _, bytes := range b.sizes {
-				row, err := b.measureRow(ctx, r, b.newCase(t, op, bytes))
-				if err != nil {
-					return fmt.Errorf("%v of %s, %v: %w", op, typeName(t), bytes, err)
-				}
-				rep.add(row)
-				row.write(out)
+	for _, v := range b.variants {
+		for _, bytes := range b.sizes {
+			row, err := b.measureRow(ctx, r, b.newCase(r, v, bytes))
+			if err != nil {
+				return fmt.Errorf("%v, %v: %w", v, bytes, err)
 			}
+			rep.add(row)
+			row.write(out)
 		}
 	}
 	return rep.writeFooter(out)
 }
 
-func (b *benchmark) newCase(t comm.DataType, op comm.Op, bytes size.Bytes) harness.Case {
-	return harness.Case{Collective: b.collective, Type: t, Op: op, Count: int(bytes) / t.Size(), Offset: b.unalign}
+// newCase rounds a rank's part down to 16 bytes, as nccl-tests does.
+func (b *benchmark) newCase(r *harness.Rank, v variant, bytes size.Bytes) harness.Case {
+	if b.collective.Parted {
+		bytes -= bytes % size.Bytes(16*r.Size())
+	}
+	return harness.Case{
+		Collective: b.collective, Type: v.typ, Op: v.op, Root: b.root,
+		Count: int(bytes) / v.typ.Size(), Offset: b.unalign, Calls: b.aggregated,
+	}
 }
 
 func (b *benchmark) measureRow(ctx context.Context, r *harness.Rank, c harness.Case) (row, error) {
@@ -93,17 +96,34 @@ func (b *benchmark) measureRow(ctx context.Context, r *harness.Rank, c harness.C
 	if err != nil {
 		return row{}, err
 	}
-	layout := c.Collective.Layout(c.Count, r.Rank(), r.Size())
+	root := -1
+	if c.Collective.Rooted {
+		root = c.Root
+	}
 	result := row{
-		Size: c.Bytes(), Count: min(layout.Src.To-layout.Src.From, layout.Dst.To-layout.Dst.From),
-		Type: typeName(c.Type), Op: c.Op.String(), Root: "    -1", Iterations: b.iterations, Algorithm: route.Algorithm,
+		Size: c.Bytes(), Count: c.Count / c.Collective.Parts(r.Size()), Type: typeName(c.Type), Op: opName(c.Op),
+		Root: fmt.Sprintf("%6d", root), Iterations: b.iterations, Algorithm: route.Algorithm,
 	}
-	if result.OutOfPlace, err = b.measure(ctx, r, c); err != nil {
-		return row{}, err
+	for _, c.InPlace = range c.Collective.Placements() {
+		figures, each := &result.OutOfPlace, &result.OutOfPlaceEach
+		if c.InPlace {
+			figures, each = &result.InPlace, &result.InPlaceEach
+		}
+		if *figures, err = b.measure(ctx, r, c); err != nil {
+			return row{}, err
+		}
+		if *each, err = b.measureEach(ctx, r, c); err != nil {
+			return row{}, err
+		}
 	}
-	c.InPlace = true
-	result.InPlace, err = b.measure(ctx, r, c)
-	return result, err
+	return result, nil
+}
+
+func (o *options) method() harness.Method {
+	return harness.Method{
+		Warmups: max(o.warmups, 1), Iterations: o.iterations, Replays: o.replays,
+		Wait: o.blocking != 0, Lockstep: o.blocking%2 == 1, Rewrite: o.rewrite, Rotate: true,
+	}
 }
 
 // outcome is one rank's share of a cell.
@@ -112,25 +132,22 @@ type outcome struct {
 	Wrong int
 }
 
-func (b *benchmark) measure(ctx context.Context, r *harness.Rank, c harness.Case) (_ cell, err error) {
+func (b *benchmark) measure(ctx context.Context, r *harness.Rank, c harness.Case) (_ *cell, err error) {
 	var mine outcome
-	mine.Time, err = r.Time(ctx, c, harness.Method{
-		Warmups: max(b.warmups, 1), Iterations: b.iterations, Replays: b.replays,
-		Wait: b.blocking != 0, Lockstep: b.blocking%2 == 1, Rewrite: b.rewrite, Rotate: true,
-	})
+	mine.Time, err = r.Time(ctx, c, b.method())
 	if err != nil {
-		return cell{}, err
+		return nil, err
 	}
 	for range b.checks {
 		wrong, err := r.Check(ctx, c, b.replays > 0)
 		if err != nil {
-			return cell{}, err
+			return nil, err
 		}
 		mine.Wrong += wrong
 	}
 	all, err := harness.Share(ctx, r, mine)
 	if err != nil {
-		return cell{}, err
+		return nil, err
 	}
 	times, wrong := make([]float64, len(all)), 0
 	for rank, o := range all {
@@ -140,7 +157,7 @@ func (b *benchmark) measure(ctx context.Context, r *harness.Rank, c harness.Case
 	if wrong > 0 || mine.Wrong > 0 {
 		b.wrong.Store(true)
 	}
-	result := cell{Time: combine(times, b.average)}
+	result := &cell{Time: combine(times, b.average) / float64(b.aggregated)}
 	result.Algorithm = float64(c.Bytes()) / result.Time / 1e3
 	result.Bus = result.Algorithm * c.Collective.BusFactor(r.Size())
 	if b.checks > 0 {
@@ -159,6 +176,10 @@ func combine(times []float64, average int) float64 {
 	case 3:
 		return slices.Max(times)
 	}
+	return mean(times)
+}
+
+func mean(times []float64) float64 {
 	sum := 0.0
 	for _, t := range times {
 		sum += t

@@ -34,10 +34,22 @@ func (rep *report) writeHeader(w io.Writer, program string) {
 			fmt.Fprintf(w, "# Algorithm: %s (%s)\n", a.bySize, strings.Join(a.users, ", "))
 		}
 	}
-	const names = "#%11s  %12s  %8s  %6s  %6s  %7s  %6s  %6s  %6s  %7s  %6s  %6s  %6s\n"
-	fmt.Fprintf(w, "#\n#%74s%31s\n", "out-of-place", "in-place")
-	fmt.Fprintf(w, names, "size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong", "time", "algbw", "busbw", "#wrong")
-	fmt.Fprintf(w, names, "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", "(us)", "(GB/s)", "(GB/s)", "")
+	names, units := columns("time", "algbw", "busbw", "#wrong"), columns("(us)", "(GB/s)", "(GB/s)", "")
+	if c.Each {
+		names, units = names+spreadColumns("i_min", "i_max", "i_p99", "i_cv%"), units+spreadColumns("(us)", "(us)", "(us)", "(%)")
+	}
+	const heading = "#%11s  %12s  %8s  %6s  %6s%s%s\n"
+	fmt.Fprintf(w, "#\n#%74s%*s\n", "out-of-place", len(names)-2, "in-place")
+	fmt.Fprintf(w, heading, "size", "count", "type", "redop", "root", names, names)
+	fmt.Fprintf(w, heading, "(B)", "(elements)", "", "", "", units, units)
+}
+
+func columns(time, algorithm, bus, wrong string) string {
+	return fmt.Sprintf("  %7s  %6s  %6s  %6s", time, algorithm, bus, wrong)
+}
+
+func spreadColumns(least, most, p99, variation string) string {
+	return fmt.Sprintf("  %7s  %7s  %7s  %7s", least, most, p99, variation)
 }
 
 // plain escapes control characters, so that another host's text stays on its line.
@@ -46,16 +58,33 @@ func plain(text string) string {
 	return quoted[1 : len(quoted)-1]
 }
 
+// absent stands for a figure that was not measured.
+const absent = "N/A"
+
 func (r row) write(w io.Writer) {
-	fmt.Fprintf(w, "%12d  %12d  %8s  %6s  %6s  %s  %s\n", r.Size, r.Count, r.Type, r.Op, r.Root, r.OutOfPlace, r.InPlace)
+	out, in := r.OutOfPlace.String(), r.InPlace.String()
+	if r.OutOfPlaceEach != nil {
+		out, in = out+r.OutOfPlaceEach.String(), in+r.InPlaceEach.String()
+	}
+	fmt.Fprintf(w, "%12d  %12d  %8s  %6s  %6s%s%s\n", r.Size, r.Count, r.Type, r.Op, r.Root, out, in)
 }
 
-func (c cell) String() string {
-	wrong := "N/A"
+func (c *cell) String() string {
+	if c == nil {
+		return columns(absent, absent, absent, absent)
+	}
+	wrong := absent
 	if c.Wrong != nil {
 		wrong = strconv.Itoa(*c.Wrong)
 	}
-	return fmt.Sprintf("%s  %s  %s  %6s", fit(c.Time, 7), fit(c.Algorithm, 6), fit(c.Bus, 6), wrong)
+	return columns(fit(c.Time, 7), fit(c.Algorithm, 6), fit(c.Bus, 6), wrong)
+}
+
+func (s *spread) String() string {
+	if s == nil {
+		return spreadColumns(absent, absent, absent, absent)
+	}
+	return spreadColumns(fit(s.Min, 7), fit(s.Max, 7), fit(s.P99, 7), fit(s.Variation, 7))
 }
 
 // fit gives x two decimals, or as many as the width has room for.

@@ -1,4 +1,4 @@
-// MPI_Allreduce on host memory. The MPI's own launcher starts the ranks.
+// MPI's collectives on host memory. The MPI's own launcher starts the ranks.
 #define _GNU_SOURCE
 #include "sweep.h"
 
@@ -11,8 +11,36 @@
 enum { CACHE_LINE = 64, PAGE = 4096 };
 
 // MPI's default error handler ends the job, so no call here returns an error.
-void all_reduce(struct rank *r, char *dst, const char *src, size_t count) {
-	MPI_Allreduce(src == dst ? MPI_IN_PLACE : src, dst, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+static void run_call(struct rank *r, const struct call *c) {
+	const MPI_Comm all = MPI_COMM_WORLD;
+	const MPI_Datatype type = MPI_FLOAT;
+	int n = (int)c->count;
+	bool root = r->rank == ROOT;
+	const void *src = c->in_place ? MPI_IN_PLACE : c->src, *rooted_src = root ? src : c->src;
+	switch (c->collective) {
+	case ALL_REDUCE: MPI_Allreduce(src, c->dst, n, type, MPI_SUM, all); break;
+	case ALL_GATHER: MPI_Allgather(src, n, type, c->dst, n, type, all); break;
+	case REDUCE_SCATTER: MPI_Reduce_scatter_block(src, c->dst, n, type, MPI_SUM, all); break;
+	case REDUCE: MPI_Reduce(rooted_src, root ? c->dst : NULL, n, type, MPI_SUM, ROOT, all); break;
+	case ALL_TO_ALL: MPI_Alltoall(src, n, type, c->dst, n, type, all); break;
+	case GATHER: MPI_Gather(rooted_src, n, type, c->dst, n, type, ROOT, all); break;
+	case SCATTER: MPI_Scatter(c->src, n, type, root && c->in_place ? MPI_IN_PLACE : c->dst, n, type, ROOT, all); break;
+	case BROADCAST: // MPI's is always in place. The root copies last, which holds up no other rank.
+		MPI_Bcast(root ? c->src : c->dst, n, type, ROOT, all);
+		if (root && !c->in_place) memcpy(c->dst, c->src, c->count * sizeof(float));
+		break;
+	case SEND_RECV: {
+		int next = r->rank + 1 == r->size ? 0 : r->rank + 1, previous = (r->rank ? r->rank : r->size) - 1;
+		MPI_Sendrecv(src, n, type, next, 0, c->dst, n, type, previous, 0, all, MPI_STATUS_IGNORE);
+		break;
+	}
+	case COLLECTIVES: abort();
+	}
+}
+
+// MPI has no groups.
+void run_group(struct rank *r, const struct call *calls, int count) {
+	for (int i = 0; i < count; i++) run_call(r, &calls[i]);
 }
 
 void rewrite(struct rank *r, char *buffer, int byte, size_t bytes) {
@@ -39,8 +67,8 @@ static void *allocate(size_t bytes) {
 int main(int argc, char **argv) {
 	MPI_Init(&argc, &argv);
 	struct options o = parse_options(argc, argv);
-	if (o.max_bytes / sizeof(float) > INT_MAX) die("%zu bytes exceed MPI_Allreduce's count", o.max_bytes);
-	struct rank r = {.src = allocate(o.max_bytes), .dst = allocate(o.max_bytes), .tile = allocate(TILE_BYTES)};
+	if (o.max_bytes / sizeof(float) > INT_MAX) die("%zu bytes exceed MPI's count", o.max_bytes);
+	struct rank r = {.src = allocate(o.max_bytes), .dst = allocate(o.max_bytes), .tile = allocate(TILE_BYTES), .result_first = true};
 	MPI_Comm_rank(MPI_COMM_WORLD, &r.rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &r.size);
 	if (r.size != o.ranks) die("the job has %d ranks, not %d: the launcher belongs to another MPI", r.size, o.ranks);

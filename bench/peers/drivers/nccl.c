@@ -1,4 +1,4 @@
-// ncclAllReduce with every rank on GPU 0, as threads or as forked processes.
+// NCCL's collectives with every rank on GPU 0, as threads or as forked processes.
 #define _GNU_SOURCE
 #include "sweep.h"
 
@@ -44,8 +44,33 @@ static void check_nccl(ncclResult_t result, const char *call) {
 	if (result != ncclSuccess) die("%s: %s: %s", call, ncclGetErrorString(result), ncclGetLastError(NULL));
 }
 
-void all_reduce(struct rank *r, char *dst, const char *src, size_t count) {
-	NCCL(ncclAllReduce(src, dst, count, ncclFloat32, ncclSum, gpu(r)->comm, gpu(r)->stream));
+static void run_call(struct rank *r, const struct call *c) {
+	const ncclDataType_t type = ncclFloat32;
+	ncclComm_t comm = gpu(r)->comm;
+	cudaStream_t stream = gpu(r)->stream;
+	switch (c->collective) {
+	case ALL_REDUCE: NCCL(ncclAllReduce(c->src, c->dst, c->count, type, ncclSum, comm, stream)); break;
+	case ALL_GATHER: NCCL(ncclAllGather(c->src, c->dst, c->count, type, comm, stream)); break;
+	case REDUCE_SCATTER: NCCL(ncclReduceScatter(c->src, c->dst, c->count, type, ncclSum, comm, stream)); break;
+	case BROADCAST: NCCL(ncclBroadcast(c->src, c->dst, c->count, type, ROOT, comm, stream)); break;
+	case REDUCE: NCCL(ncclReduce(c->src, c->dst, c->count, type, ncclSum, ROOT, comm, stream)); break;
+	case ALL_TO_ALL: NCCL(ncclAlltoAll(c->src, c->dst, c->count, type, comm, stream)); break;
+	case GATHER: NCCL(ncclGather(c->src, c->dst, c->count, type, ROOT, comm, stream)); break;
+	case SCATTER: NCCL(ncclScatter(c->src, c->dst, c->count, type, ROOT, comm, stream)); break;
+	case SEND_RECV:
+		NCCL(ncclGroupStart());
+		NCCL(ncclSend(c->src, c->count, type, (r->rank + 1) % r->size, comm, stream));
+		NCCL(ncclRecv(c->dst, c->count, type, (r->rank + r->size - 1) % r->size, comm, stream));
+		NCCL(ncclGroupEnd());
+		break;
+	case COLLECTIVES: abort();
+	}
+}
+
+void run_group(struct rank *r, const struct call *calls, int count) {
+	if (count > 1) NCCL(ncclGroupStart());
+	for (int i = 0; i < count; i++) run_call(r, &calls[i]);
+	if (count > 1) NCCL(ncclGroupEnd());
 }
 
 void set_bytes(struct rank *r, char *buffer, int byte, size_t bytes) {

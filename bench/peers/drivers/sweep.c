@@ -1,4 +1,4 @@
-// Float32 sum over a list of sizes. driver.go does the same for goccl, step for step.
+// Float32 collectives over a list of steps. driver.go does the same for goccl, step for step.
 #define _GNU_SOURCE
 #include "sweep.h"
 
@@ -14,6 +14,41 @@
 enum { OUT_OF_PLACE_BYTE = 0x3f, IN_PLACE_BYTE = 0 };
 // Stand-ins for a rank in make_tile.
 enum { SUM = -1, POISON = -2 };
+// Bytes between the buffers of a group's calls, so that no library can take them for one.
+enum { GROUP_GAP = 256 };
+enum { MAX_CALLS = 1024 };
+
+static const struct {
+	const char *name;
+	bool parts, in_place;
+} traits[COLLECTIVES] = {
+	[ALL_REDUCE] = {"allreduce", false, true},
+	[ALL_GATHER] = {"allgather", true, true},
+	[REDUCE_SCATTER] = {"reducescatter", true, true},
+	[BROADCAST] = {"broadcast", false, true},
+	[REDUCE] = {"reduce", false, true},
+	[ALL_TO_ALL] = {"alltoall", true, false},
+	[SEND_RECV] = {"sendrecv", false, false},
+	[GATHER] = {"gather", true, true},
+	[SCATTER] = {"scatter", true, true},
+};
+
+// A step in one placement, ready to run on one rank.
+struct trial {
+	struct step step;
+	int index; // of the step
+	bool in_place;
+	size_t input_bytes; // of each call
+	struct call *calls;
+};
+
+// A run of bytes that holds whose input, from element origin on.
+struct run {
+	char *at;
+	size_t bytes;
+	int whose;
+	size_t origin;
+};
 
 void die(const char *format, ...) {
 	va_list args;
@@ -22,6 +57,19 @@ void die(const char *format, ...) {
 	va_end(args);
 	fputc('\n', stderr);
 	_exit(1);
+}
+
+static size_t extent(struct step s) { return s.calls * (s.bytes + GROUP_GAP) - GROUP_GAP; }
+
+static struct step parse_step(const char *text) {
+	struct step s = {0};
+	char name[16];
+	if (sscanf(text, "%15[a-z]:%zu:%d:%ld", name, &s.bytes, &s.calls, &s.iterations) != 4 || s.bytes % sizeof(float) || s.calls < 1 ||
+	    s.calls > MAX_CALLS || s.iterations < 1)
+		die("%s is not COLLECTIVE:BYTES:CALLS:ITERATIONS with whole floats, 1 to %d calls and an iteration", text, MAX_CALLS);
+	while (strcmp(traits[s.collective].name, name) != 0)
+		if (++s.collective == COLLECTIVES) die("%s is not a collective", name);
+	return s;
 }
 
 struct options parse_options(int argc, char **argv) {
@@ -40,14 +88,11 @@ struct options parse_options(int argc, char **argv) {
 	}
 	o.step_count = argc - optind;
 	if (o.ranks < 1 || o.batches < 1 || o.step_count < 1)
-		die("usage: %s [-n RANKS] [-b BATCHES] [-pHRrw] BYTES:ITERATIONS...", argv[0]);
+		die("usage: %s [-n RANKS] [-b BATCHES] [-pHRrw] COLLECTIVE:BYTES:CALLS:ITERATIONS...", argv[0]);
 	if (!(o.steps = calloc(o.step_count, sizeof *o.steps))) die("out of memory");
 	for (int i = 0; i < o.step_count; i++) {
-		struct step *s = &o.steps[i];
-		const char *text = argv[optind + i];
-		if (sscanf(text, "%zu:%ld", &s->bytes, &s->iterations) != 2 || s->bytes % sizeof(float) || s->iterations < 1)
-			die("%s is not BYTES:ITERATIONS with whole floats and at least one iteration", text);
-		if (s->bytes > o.max_bytes) o.max_bytes = s->bytes;
+		struct step s = o.steps[i] = parse_step(argv[optind + i]);
+		if (extent(s) > o.max_bytes) o.max_bytes = extent(s);
 	}
 	return o;
 }
@@ -62,48 +107,92 @@ static float input(uint64_t seed, int rank, size_t index) {
 	return (float)(1 + (x >> 56));
 }
 
-// Fills r->tile with a rank's input, the SUM of all, or POISON, which no sum equals.
-static void make_tile(struct rank *r, uint64_t seed, int whose, size_t bytes) {
-	size_t count = least(bytes, TILE_BYTES) / sizeof(float);
+// Fills r->tile with a rank's input, the SUM of all, or POISON, which no result equals.
+static void make_tile(struct rank *r, uint64_t seed, struct run run) {
+	size_t count = least(run.bytes, TILE_BYTES) / sizeof(float);
 	for (size_t i = 0; i < least(count, PERIOD); i++) {
-		float value = whose == POISON ? -1 : whose == SUM ? 0 : input(seed, whose, i);
-		for (int rank = 0; whose == SUM && rank < r->size; rank++) value += input(seed, rank, i);
+		size_t index = (run.origin + i) % PERIOD;
+		float value = run.whose == POISON ? -1 : run.whose == SUM ? 0 : input(seed, run.whose, index);
+		for (int rank = 0; run.whose == SUM && rank < r->size; rank++) value += input(seed, rank, index);
 		r->tile[i] = value;
 	}
 	for (size_t at = PERIOD; at < count; at += PERIOD)
 		memcpy(r->tile + at, r->tile, least(count - at, PERIOD) * sizeof(float));
 }
 
-static void fill(struct rank *r, char *buffer, uint64_t seed, int whose, size_t bytes) {
-	make_tile(r, seed, whose, bytes);
-	for (size_t at = 0; at < bytes; at += TILE_BYTES) store(r, buffer + at, r->tile, least(bytes - at, TILE_BYTES));
+static void fill(struct rank *r, uint64_t seed, struct run run) {
+	make_tile(r, seed, run);
+	for (size_t at = 0; at < run.bytes; at += TILE_BYTES) store(r, run.at + at, r->tile, least(run.bytes - at, TILE_BYTES));
 }
 
-static size_t count_wrong(struct rank *r, const char *buffer, uint64_t seed, int whose, size_t bytes) {
-	make_tile(r, seed, whose, bytes);
+static size_t count_wrong(struct rank *r, uint64_t seed, struct run run) {
+	make_tile(r, seed, run);
 	size_t wrong = 0;
-	for (size_t at = 0; at < bytes; at += TILE_BYTES) {
-		size_t length = least(bytes - at, TILE_BYTES);
-		const float *got = load(r, buffer + at, length);
+	for (size_t at = 0; at < run.bytes; at += TILE_BYTES) {
+		size_t length = least(run.bytes - at, TILE_BYTES);
+		const float *got = load(r, run.at + at, length);
 		if (memcmp(got, r->tile, length) == 0) continue;
 		for (size_t i = 0; i < length / sizeof(float); i++) wrong += got[i] != r->tile[i];
 	}
 	return wrong;
 }
 
-static bool check(struct rank *r, size_t bytes, bool in_place) {
-	uint64_t seed = bytes + in_place;
-	char *src = in_place ? r->dst : r->src;
-	fill(r, src, seed, r->rank, bytes);
-	if (!in_place) fill(r, r->dst, seed, POISON, bytes);
+// Places a trial's calls. The smaller of a call's buffers lies at the rank's part of the larger.
+static void lay_out(struct rank *r, struct trial *t) {
+	enum collective c = t->step.collective;
+	size_t part = traits[c].parts ? t->step.bytes / r->size : t->step.bytes, mine = r->rank * part;
+	bool gathers = c == ALL_GATHER || c == GATHER;
+	bool scatters = c == SCATTER || (c == REDUCE_SCATTER && !(t->in_place && r->result_first));
+	t->input_bytes = gathers ? part : t->step.bytes;
+	for (int i = 0; i < t->step.calls; i++) {
+		size_t at = i * (t->step.bytes + GROUP_GAP);
+		char *dst = r->dst + at + (scatters ? mine : 0), *src = (t->in_place ? r->dst : r->src) + at + (gathers ? mine : 0);
+		t->calls[i] = (struct call){c, dst, src, part / sizeof(float), t->in_place};
+	}
+}
+
+// Returns how many runs of call.count elements make up this rank's output.
+static int output_parts(struct rank *r, struct call call) {
+	if ((call.collective == REDUCE || call.collective == GATHER) && r->rank != ROOT) return 0;
+	return call.collective == ALL_GATHER || call.collective == GATHER || call.collective == ALL_TO_ALL ? r->size : 1;
+}
+
+static struct run output(struct rank *r, struct call call, int part) {
+	size_t bytes = call.count * sizeof(float), mine = r->rank * call.count;
+	char *at = call.dst + part * bytes;
+	switch (call.collective) {
+	case ALL_GATHER:
+	case GATHER: return (struct run){at, bytes, part, 0};
+	case ALL_TO_ALL: return (struct run){at, bytes, part, mine};
+	case REDUCE_SCATTER: return (struct run){at, bytes, SUM, mine};
+	case SCATTER: return (struct run){at, bytes, ROOT, mine};
+	case BROADCAST: return (struct run){at, bytes, ROOT, 0};
+	case SEND_RECV: return (struct run){at, bytes, (r->rank + r->size - 1) % r->size, 0};
+	default: return (struct run){at, bytes, SUM, 0};
+	}
+}
+
+static bool check(struct rank *r, const struct trial *t) {
+	uint64_t seed = (uint64_t)(2 * t->index + t->in_place) << 20; // each call adds its index
+	for (int i = 0; i < t->step.calls; i++) {
+		struct call call = t->calls[i];
+		size_t bytes = output_parts(r, call) * call.count * sizeof(float);
+		if (!t->in_place || bytes > t->input_bytes) fill(r, 0, (struct run){call.dst, bytes, POISON, 0});
+		fill(r, seed + i, (struct run){call.src, t->input_bytes, r->rank, 0});
+	}
 	barrier(r);
-	all_reduce(r, r->dst, src, bytes / sizeof(float));
+	run_group(r, t->calls, t->step.calls);
 	finish(r);
 	barrier(r);
-	size_t wrong = count_wrong(r, r->dst, seed, SUM, bytes);
-	if (!in_place) wrong += count_wrong(r, src, seed, r->rank, bytes);
+	size_t wrong = 0;
+	for (int i = 0; i < t->step.calls; i++) {
+		struct call call = t->calls[i];
+		for (int part = 0; part < output_parts(r, call); part++) wrong += count_wrong(r, seed + i, output(r, call, part));
+		if (!t->in_place) wrong += count_wrong(r, seed + i, (struct run){call.src, t->input_bytes, r->rank, 0});
+	}
 	if (wrong)
-		fprintf(stderr, "rank %d: %zu wrong elements at %zu bytes %s\n", r->rank, wrong, bytes, in_place ? "in place" : "out of place");
+		fprintf(stderr, "rank %d: %s: %zu wrong elements at %zu bytes %s\n", r->rank, traits[t->step.collective].name, wrong,
+			t->step.bytes, t->in_place ? "in place" : "out of place");
 	return greatest(r, (double)wrong) == 0;
 }
 
@@ -113,28 +202,30 @@ static double microseconds(void) {
 	return t.tv_sec * 1e6 + t.tv_nsec / 1e3;
 }
 
-static void repeat(struct rank *r, const struct options *o, size_t bytes, bool in_place, bool waited, long calls) {
-	char *src = in_place ? r->dst : r->src;
-	for (long i = 0; i < calls; i++) {
-		if (o->rewrite) rewrite(r, src, in_place ? IN_PLACE_BYTE : OUT_OF_PLACE_BYTE, bytes);
-		all_reduce(r, r->dst, src, bytes / sizeof(float));
+static int filler(const struct trial *t) { return t->in_place ? IN_PLACE_BYTE : OUT_OF_PLACE_BYTE; }
+
+static void repeat(struct rank *r, const struct options *o, const struct trial *t, bool waited, long iterations) {
+	for (long n = 0; n < iterations; n++) {
+		for (int i = 0; o->rewrite && i < t->step.calls; i++) rewrite(r, t->calls[i].src, filler(t), t->input_bytes);
+		run_group(r, t->calls, t->step.calls);
 		if (waited) finish(r);
 	}
 	finish(r);
 }
 
-static void time_batch(struct rank *r, const struct options *o, struct step s, bool in_place, bool waited) {
-	set_bytes(r, in_place ? r->dst : r->src, in_place ? IN_PLACE_BYTE : OUT_OF_PLACE_BYTE, s.bytes);
+static void time_batch(struct rank *r, const struct options *o, const struct trial *t, bool waited) {
+	set_bytes(r, t->in_place ? r->dst : r->src, filler(t), extent(t->step));
 	finish(r);
 	barrier(r);
-	repeat(r, o, s.bytes, in_place, waited, (s.iterations + 5) / 10);
+	repeat(r, o, t, waited, (t->step.iterations + 5) / 10);
 	barrier(r);
 	double start = microseconds();
-	repeat(r, o, s.bytes, in_place, waited, s.iterations);
-	double each = (microseconds() - start) / s.iterations;
+	repeat(r, o, t, waited, t->step.iterations);
+	double each = (microseconds() - start) / t->step.iterations;
 	barrier(r);
 	each = greatest(r, each);
-	if (r->rank == 0) printf("sample %zu %d %d %.5f\n", s.bytes, in_place, waited, each);
+	if (r->rank == 0) printf("sample %d %d %d %.5f\n", t->index, t->in_place, waited, each);
+	fflush(stdout);
 }
 
 bool sweep(struct rank *r, const struct options *o) {
@@ -142,12 +233,17 @@ bool sweep(struct rank *r, const struct options *o) {
 	set_bytes(r, r->src, OUT_OF_PLACE_BYTE, o->max_bytes);
 	set_bytes(r, r->dst, OUT_OF_PLACE_BYTE, o->max_bytes);
 	finish(r);
+	barrier(r);
+	if (r->rank == 0) puts("ready");
+	fflush(stdout);
+	struct call calls[MAX_CALLS];
 	for (int i = 0; i < o->step_count; i++) {
-		for (int in_place = 0; in_place <= 1; in_place++) {
-			if (!check(r, o->steps[i].bytes, in_place)) return false;
+		for (int in_place = 0; in_place <= traits[o->steps[i].collective].in_place; in_place++) {
+			struct trial t = {.step = o->steps[i], .index = i, .in_place = in_place, .calls = calls};
+			lay_out(r, &t);
+			if (!check(r, &t)) return false;
 			for (int waited = 0; waited <= o->waited; waited++)
-				for (int batch = 0; batch < o->batches; batch++) time_batch(r, o, o->steps[i], in_place, waited);
-			fflush(stdout);
+				for (int batch = 0; batch < o->batches; batch++) time_batch(r, o, &t, waited);
 		}
 	}
 	return true;

@@ -6,9 +6,23 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+enum collective { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, ALL_TO_ALL, SEND_RECV, GATHER, SCATTER, COLLECTIVES };
+
+enum { ROOT = 0 };
+
 struct step {
-	size_t bytes;
+	enum collective collective;
+	size_t bytes; // of the larger buffer of one call
+	int calls;    // in a group
 	long iterations;
+};
+
+// One call on float32, with NCCL's arguments. SEND_RECV sends to the next rank and receives from the previous.
+struct call {
+	enum collective collective;
+	char *dst, *src;
+	size_t count; // in one rank's part, if a buffer has parts
+	bool in_place;
 };
 
 struct options {
@@ -19,7 +33,7 @@ struct options {
 	bool rewrite;    // -r: rewrite the input before each call
 	bool waited;     // -w: also time calls that are waited for one by one
 	int batches;     // -b: timed batches for each size, placement and waiting mode
-	struct step *steps; // the arguments, each BYTES:ITERATIONS
+	struct step *steps; // the arguments, each COLLECTIVE:BYTES:CALLS:ITERATIONS
 	int step_count;
 	size_t max_bytes;
 };
@@ -34,6 +48,7 @@ struct rank {
 	int rank, size;
 	char *src, *dst; // max_bytes each, in host or device memory
 	float *tile;     // TILE_BYTES of host memory
+	bool result_first; // an in-place REDUCE_SCATTER leaves its result in the first part, not the rank's
 	void *driver;
 };
 
@@ -43,7 +58,7 @@ bool sweep(struct rank *r, const struct options *o);
 _Noreturn void die(const char *format, ...);
 
 // Supplied by the driver. These three may return before the work is done.
-void all_reduce(struct rank *r, char *dst, const char *src, size_t count);
+void run_group(struct rank *r, const struct call *calls, int count);
 void rewrite(struct rank *r, char *buffer, int byte, size_t bytes);
 void set_bytes(struct rank *r, char *buffer, int byte, size_t bytes);
 // Waits for the three above.

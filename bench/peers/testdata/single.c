@@ -1,4 +1,5 @@
-// A library of one rank, for testing the sweep. FAULT in the environment makes it misbehave.
+// A library of one rank, for testing the sweep. FAULT in the environment makes
+// its AllReduce misbehave.
 #define _GNU_SOURCE
 #include "sweep.h"
 
@@ -8,11 +9,13 @@
 
 static bool fault(const char *name) { return strcmp(getenv("FAULT"), name) == 0; }
 
-void all_reduce(struct rank *r, char *dst, const char *src, size_t count) {
-	bool large = count > 2;
-	if (large && fault("hang")) pause();
-	memmove(dst, src, (count - (large && fault("short"))) * sizeof(float));
-	if (large && fault("input") && src != dst) r->src[0] ^= 1;
+void run_group(struct rank *r, const struct call *calls, int count) {
+	for (const struct call *c = calls; c < calls + count; c++) {
+		bool faulty = c->count > 2 && c->collective == ALL_REDUCE;
+		if (faulty && fault("hang")) pause();
+		memmove(c->dst, c->src, (c->count - (faulty && fault("short"))) * sizeof(float));
+		if (faulty && fault("input") && !c->in_place) c->src[0] ^= 1;
+	}
 }
 
 void set_bytes(struct rank *r, char *buffer, int byte, size_t bytes) { memset(buffer, byte, bytes); }

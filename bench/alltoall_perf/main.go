@@ -1,0 +1,12 @@
+// Command alltoall_perf times and validates AllToAll,
+// with the flags and the table of nccl-tests. See docs/benchmarks.md.
+package main
+
+import (
+	"os"
+
+	"github.com/goccl/goccl/bench/internal/harness"
+	"github.com/goccl/goccl/bench/internal/perf"
+)
+
+func main() { os.Exit(perf.Main(&harness.AllToAll, os.Args[1:], os.Stdout, os.Stderr)) }

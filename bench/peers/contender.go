@@ -1,0 +1,140 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/goccl/goccl/internal/launch"
+)
+
+// A contender is goccl or a peer, with what it has measured at one rank count.
+type contender struct {
+	Name     string            `json:"name"`
+	Peer     bool              `json:"peer"`
+	Version  string            `json:"version"`
+	Command  []string          `json:"command"`
+	Env      []string          `json:"settings"`           // only what this program chose, not the environment
+	Failures map[string]string `json:"failures,omitempty"` // by collective
+
+	copies    int
+	samples   map[point][]float64 // microseconds per iteration
+	copyRates []float64           // bytes per second
+}
+
+var errLate = errors.New("not finished")
+
+// run starts the library once. It blames a failure on the collective
+// that was under way, and returns the steps of those after it. If none was
+// under way, they have all failed.
+func (c *contender) run(ctx context.Context, o *options, steps []step, log io.Writer) (left []step, err error) {
+	t := &transcript{contender: c, steps: steps, counts: make([]int, len(steps)), log: log, patience: o.stall}
+	err = t.record(ctx, o)
+	short := 0
+	for short < len(steps) && t.counts[short] == len(steps[short].placements())*(1+digit(o.gpu))*o.batches {
+		short++
+	}
+	if err == nil && short == len(steps) {
+		return nil, nil
+	}
+	if err == nil {
+		err = errors.New("its driver left out samples")
+	}
+	if !t.ready || short == len(steps) {
+		for _, s := range steps {
+			c.fail(s.collective, err)
+		}
+		return nil, err
+	}
+	at := steps[short]
+	err = fmt.Errorf("%d bytes: %w", at.bytes, err)
+	c.fail(at.collective, err)
+	return steps[short+len(only(steps[short:], at.collective)):], fmt.Errorf("%s of %w", at.collective, err)
+}
+
+// fail keeps the samples of a collective that ran out of time, since each was
+// validated before it was timed, but none of one that went wrong.
+func (c *contender) fail(collective string, err error) {
+	c.Failures[collective] = err.Error()
+	if !errors.Is(err, errLate) {
+		maps.DeleteFunc(c.samples, func(p point, _ []float64) bool { return p.Collective == collective })
+	}
+}
+
+// A transcript takes in the output of one start of a driver, as it is written.
+type transcript struct {
+	*contender
+	steps  []step
+	counts []int // samples, by step
+	ready  bool  // the library has started
+	log    io.Writer
+
+	unended  []byte // the start of a line
+	patience time.Duration
+	stall    *time.Timer
+}
+
+func (t *transcript) record(ctx context.Context, o *options) error {
+	args := []string{"-b", strconv.Itoa(o.batches)}
+	if o.rewrite {
+		args = append(args, "-r")
+	}
+	if o.gpu {
+		args = append(args, "-w")
+	}
+	for _, s := range t.steps {
+		args = append(args, s.argument())
+	}
+	timeout := o.timeout * time.Duration(len(o.collectives))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w after %v (--timeout)", errLate, timeout))
+	defer cancel()
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	t.stall = time.AfterFunc(t.patience, func() { end(fmt.Errorf("%w, and no sample for %v (--stall)", errLate, t.patience)) })
+	t.stall.Stop() // until the driver is ready
+	defer t.stall.Stop()
+	err := launch.Run(ctx, launch.Spec{
+		N: t.copies, Path: t.Command[0], Args: slices.Concat(t.Command[1:], args), Env: t.Env, Stdout: t, Stderr: t.log,
+	})
+	fmt.Fprintf(t.log, "%s", t.unended)
+	return err
+}
+
+func (t *transcript) Write(p []byte) (int, error) {
+	t.unended = append(t.unended, p...)
+	whole := bytes.LastIndexByte(t.unended, '\n') + 1
+	for line := range strings.Lines(string(t.unended[:whole])) {
+		t.read(line)
+	}
+	t.unended = t.unended[whole:]
+	return len(p), nil
+}
+
+// read passes the library's own lines on to the log.
+func (t *transcript) read(line string) {
+	var index uint
+	var inPlace, waited int
+	var value float64
+	if line == "ready\n" {
+		t.ready = true
+		t.stall.Reset(t.patience)
+	} else if version, ok := strings.CutPrefix(line, "version "); ok {
+		t.Version = strings.Join(strings.Fields(version), " ")
+	} else if _, err := fmt.Sscanf(line, "copy %g\n", &value); err == nil {
+		t.copyRates = append(t.copyRates, value)
+	} else if _, err := fmt.Sscanf(line, "sample %d %d %d %g\n", &index, &inPlace, &waited, &value); err == nil && value > 0 && index < uint(len(t.steps)) {
+		p := t.steps[index].point(inPlace == 1, waited == 1)
+		t.samples[p] = append(t.samples[p], value)
+		t.counts[index]++
+		t.stall.Reset(t.patience)
+	} else {
+		fmt.Fprint(t.log, line)
+	}
+}

@@ -1,0 +1,12 @@
+// Command scatter_perf times and validates Scatter,
+// with the flags and the table of nccl-tests. See docs/benchmarks.md.
+package main
+
+import (
+	"os"
+
+	"github.com/goccl/goccl/bench/internal/harness"
+	"github.com/goccl/goccl/bench/internal/perf"
+)
+
+func main() { os.Exit(perf.Main(&harness.Scatter, os.Args[1:], os.Stdout, os.Stderr)) }
