@@ -184,7 +184,8 @@ func (p *Planner) Tune(o *Option, r *Request) Choice {
 	}
 	// What lines cannot carry takes bulk, even against NCCL_PROTO.
 	mappable, message := o.lends && p.model.mappable, min(r.Count, c.Shape.BlockLen)*size
-	if mappable && (p.model.device || message > eagerBytes) {
+	// In an AllReduce no rank can run ahead, so nothing is lost by waiting for offers.
+	if mappable && (p.model.device || message > eagerBytes || r.Collective == plan.AllReduce) {
 		consider(false, true)
 	}
 	if !mappable || message <= exposedBytes {

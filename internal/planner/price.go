@@ -167,9 +167,10 @@ func (p *Planner) priceRank(o *Option, share *plan.Plan, s *sample, rank int) {
 	for _, peer := range peers {
 		l := known[peer]
 		if !l.Remote {
-			// An offer and its return go each way. Between mapped ranks they stand in for two hops.
+			// An offer and its return go each way. Between mapped ranks they stand in for two
+			// hops, and on the host they otherwise travel beside the data.
 			trips := 2
-			if l.Mapped && p.model.device {
+			if l.Mapped || !p.model.device {
 				trips = max(0, trips-share.Hops)
 			}
 			o.offers = max(o.offers, float64(float64(trips)*l.Latency)+float64(float64(4*len(peers))*l.Message))

@@ -31,7 +31,7 @@ const (
 
 var (
 	// deviceFixed is the seconds per call.
-	deviceFixed = [protocols]float64{bulk: 3 * us, lines: 3 * us}
+	deviceFixed = [protocols]float64{bulk: 5 * us, lines: 3 * us}
 
 	memoryLink   = plan.LinkRate{Latency: 0.1 * us, Message: 0.01 * us, Bandwidth: 30 * gb}
 	loopbackLink = plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb}
@@ -50,7 +50,7 @@ func crowdedLink(link plan.LinkRate, crowding float64) plan.LinkRate {
 
 // gpuRates prices a rank that is one of a GPU's tenants.
 func gpuRates(protocol int, tenants float64) plan.Rates {
-	return plan.Rates{Step: [protocols]float64{bulk: 1.0 * us, lines: 0.7 * us}[protocol], Memory: 2500 * gb / tenants}
+	return plan.Rates{Step: [protocols]float64{bulk: 1.0 * us, lines: 0.4 * us}[protocol], Memory: 2500 * gb / tenants}
 }
 
 // sameGPULink joins two tenants through the GPU's memory.
@@ -67,7 +67,7 @@ func stagedLink(tenants float64) plan.LinkRate {
 // turns on a GPU.
 func framedLink(link plan.LinkRate, protocol int, gated bool, tenants float64) plan.LinkRate {
 	if protocol == lines {
-		link.Latency, link.Bandwidth = link.Latency-1*us, link.Bandwidth/2
+		link.Latency, link.Bandwidth = link.Latency-0.4*us, link.Bandwidth/2
 	}
 	if gated {
 		link.Latency += 150 * us * tenants
