@@ -33,7 +33,7 @@ var (
 	// deviceFixed is the seconds per call.
 	deviceFixed = [protocols]float64{bulk: 5 * us, lines: 3 * us}
 
-	memoryLink   = plan.LinkRate{Latency: 0.1 * us, Message: 0.01 * us, Bandwidth: 30 * gb}
+	memoryLink   = plan.LinkRate{Latency: 0.14 * us, Message: 0.015 * us, Bandwidth: 30 * gb}
 	loopbackLink = plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb}
 )
 
