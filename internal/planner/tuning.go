@@ -33,13 +33,13 @@ var (
 	// deviceFixed is the seconds per call.
 	deviceFixed = [protocols]float64{bulk: 5 * us, lines: 3 * us}
 
-	memoryLink   = plan.LinkRate{Latency: 0.14 * us, Message: 0.015 * us, Bandwidth: 30 * gb}
+	memoryLink   = plan.LinkRate{Latency: 0.14 * us, Message: 0.015 * us, Bandwidth: 60 * gb}
 	loopbackLink = plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb}
 )
 
 // coreRates prices a rank on a CPU; crowding is ranks per core, at least 1.
 func coreRates(crowding float64) plan.Rates {
-	return plan.Rates{Step: 0.01 * us * crowding, Memory: 40 * gb / crowding}
+	return plan.Rates{Step: 0.01 * us * crowding, Memory: 100 * gb / crowding}
 }
 
 // crowdedLink makes a hop wait for every other rank's turn on the core.
