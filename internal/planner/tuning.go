@@ -39,7 +39,7 @@ var (
 
 // coreRates prices a rank on a CPU; crowding is ranks per core, at least 1.
 func coreRates(crowding float64) plan.Rates {
-	return plan.Rates{Step: 0.01 * us * crowding, Memory: 100 * gb / crowding}
+	return plan.Rates{Step: 0.01 * us * crowding, Memory: 65 * gb / crowding}
 }
 
 // crowdedLink makes a hop wait for every other rank's turn on the core.
