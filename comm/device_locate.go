@@ -38,7 +38,7 @@ func (a *allocations) find(b *Buffer) (_ *cuda.Info, err error) {
 
 // memory describes a buffer that has passed checkDevice.
 func (a *allocations) memory(b *Buffer) engine.Memory {
-	m := engine.Memory{Ptr: cuda.Ptr(b.address)}
+	m := engine.Memory{Ptr: cuda.Ptr(b.address), Bytes: b.size()}
 	if b.count > 0 {
 		if info, err := a.find(b); err == nil { // without it the buffer is staged
 			m.Info = *info
@@ -56,6 +56,10 @@ func (c *Comm) checkDevice(name string, b *Buffer) error {
 	if err != nil {
 		return fmt.Errorf("%w: %s: %w", ErrArgument, name, err)
 	}
+	return c.checkAllocation(name, b, info)
+}
+
+func (c *Comm) checkAllocation(name string, b *Buffer, info *cuda.Info) error {
 	anywhere, room := info.Host || info.Managed, info.Size-int(cuda.Ptr(b.address)-info.Base)
 	switch ordinal := int(c.gpu.ordinal.Load()); {
 	case !info.Mapped:

@@ -20,6 +20,9 @@ func WithSettings(env map[string]string) (Option, error) {
 
 // Traffic describes the links for one kind of memory.
 func (c *Comm) Traffic(ctx context.Context, device bool) ([]engine.Traffic, error) {
+	if device && c.gpu.engine.Load() == nil {
+		return nil, nil
+	}
 	if device {
 		return c.gpu.engine.Load().Traffic(ctx)
 	}
@@ -35,3 +38,6 @@ func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, p
 	choice := p.Choose(&planner.Request{Count: count, Type: t, Op: op})
 	return choice.Option.Plan(c.rank), choice.Shape
 }
+
+// Gated reports whether the rank's kernels may not spin.
+func (c *Comm) Gated() bool { return c.gpu.engine.Load().Gated }

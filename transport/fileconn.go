@@ -18,7 +18,7 @@ import (
 type FileConn struct{ *net.UnixConn }
 
 // Note is a message on a FileConn. Its meaning is the user's.
-type Note [3]uint64
+type Note [11]uint64
 
 // Put sends a note. The file may be nil, and stays the caller's.
 func (c *FileConn) Put(note Note, file *os.File) error {

@@ -70,6 +70,12 @@ var (
 	cuMemSetAccess                 = declare("cuMemSetAccess", relaxed)
 	cuMemExportToShareableHandle   = declare("cuMemExportToShareableHandle", relaxed)
 	cuMemImportFromShareableHandle = declare("cuMemImportFromShareableHandle", relaxed)
+	cuMemRetainAllocationHandle    = declare("cuMemRetainAllocationHandle", relaxed)
+	cuMemGetAddressRange           = declare("cuMemGetAddressRange_v2", relaxed)
+
+	cuIpcGetMemHandle   = declare("cuIpcGetMemHandle", relaxed)
+	cuIpcOpenMemHandle  = declare("cuIpcOpenMemHandle_v2", relaxed)
+	cuIpcCloseMemHandle = declare("cuIpcCloseMemHandle", relaxed)
 
 	cuStreamCreate      = declare("cuStreamCreate", relaxed)
 	cuStreamDestroy     = declare("cuStreamDestroy_v2", relaxed)
@@ -127,6 +133,7 @@ const (
 
 	registerPortable   = 1 // CU_MEMHOSTREGISTER_PORTABLE
 	registerDeviceMap  = 2 // CU_MEMHOSTREGISTER_DEVICEMAP
+	ipcLazyPeerAccess  = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 	allocationPinned   = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
 	handlePosixFD      = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 	locationDevice     = 1 // CU_MEM_LOCATION_TYPE_DEVICE

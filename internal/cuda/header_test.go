@@ -102,6 +102,7 @@ func layoutFacts() (facts []string) {
 	size("CUuuid", unsafe.Sizeof(d.UUID))
 	size("CUdeviceptr", unsafe.Sizeof(Ptr(0)))
 	size("CUmemGenericAllocationHandle", unsafe.Sizeof(Shared{}.handle))
+	size("CUipcMemHandle", unsafe.Sizeof(IPCHandle{}))
 	size("CUmemLocation", unsafe.Sizeof(l))
 	field("CUmemLocation", "type", unsafe.Offsetof(l.kind), unsafe.Sizeof(l.kind))
 	field("CUmemLocation", "id", unsafe.Offsetof(l.id), unsafe.Sizeof(l.id))
@@ -136,7 +137,9 @@ func callFacts(t *testing.T, abi string) (facts []string) {
 		variable, name := m[1], m[2]
 		plain := strings.TrimSuffix(name, "_v2")
 		facts = append(facts, fmt.Sprintf("EXPANDED(%s) == %q || EXPANDED(%[1]s) == %[1]q", plain, name))
-		if len(shapes[variable]) == 0 {
+		if name == cuIpcOpenMemHandle.name { // it goes through an adapter
+			facts = append(facts, "std::is_same_v<decltype("+name+"), CUresult(CUdeviceptr*, CUipcMemHandle, unsigned)>")
+		} else if len(shapes[variable]) == 0 {
 			t.Errorf("found no call of %s", name)
 		}
 		for _, shape := range shapes[variable] {

@@ -13,9 +13,10 @@ type Shared struct {
 	Ptr  Ptr
 	Size int
 
-	device *Device
-	handle uint64
-	closed bool
+	device   *Device
+	handle   uint64
+	closed   bool
+	retained bool // the mapping is someone else's
 }
 
 // NewShared returns at least the given number of bytes, of undefined content,
@@ -48,6 +49,23 @@ func (d *Device) Import(fd, size int) (*Shared, error) {
 		return nil, err
 	}
 	return d.mapShared(handle, size)
+}
+
+// Retain returns the mapping of virtual memory that holds p, if it can be
+// exported. Close leaves it mapped.
+func (d *Device) Retain(p Ptr) (*Shared, error) {
+	s := &Shared{device: d, retained: true}
+	if err := d.call(cuMemRetainAllocationHandle, ref(&s.handle), val(p)); err != nil {
+		return nil, err
+	}
+	fd, err := s.Export()
+	if err == nil {
+		err = errors.Join(syscall.Close(fd), d.call(cuMemGetAddressRange, ref(&s.Ptr), ref(&s.Size), val(p)))
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.release())
+	}
+	return s, nil
 }
 
 // mapShared takes over handle, also when it fails.
@@ -103,7 +121,9 @@ func (s *Shared) Close() error {
 	if s.closed {
 		return nil
 	}
-	s.closed = true
+	if s.closed = true; s.retained {
+		return s.release()
+	}
 	return errors.Join(s.device.call(cuMemUnmap, val(s.Ptr), val(s.Size)), s.unreserve(), s.release())
 }
 

@@ -41,6 +41,13 @@ static int trampoline(const hooks *h, word function, word context, _Bool relax, 
 	return result;
 }
 
+// The handle is passed by value, which each architecture does in its own way.
+typedef struct { char bytes[64]; } ipc_handle;
+static int open_ipc(word function, word *address, const ipc_handle *handle, word flags) {
+	return ((int (*)(word *, ipc_handle, unsigned))function)(address, *handle, flags);
+}
+static word open_ipc_address(void) { return (word)open_ipc; }
+
 // dlerror is per thread, so it is read in the same call.
 static void *open_library(const char *path, char *why, size_t size) {
 	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -84,6 +91,12 @@ func link(path string) error {
 		relaxed_mode:  captureRelaxed,
 	}
 	return nil
+}
+
+// openIPC calls cuIpcOpenMemHandle with ctx current.
+func openIPC(ctx uintptr, p *Ptr, h *IPCHandle) int {
+	adapter := symbol{mode: cuIpcOpenMemHandle.mode, address: uintptr(C.open_ipc_address())}
+	return invoke(&adapter, ctx, []arg{val(cuIpcOpenMemHandle.address), ref(p), ref(h), val(ipcLazyPeerAccess)})
 }
 
 // invoke calls s with ctx current, or with the thread as it is if ctx is zero.

@@ -1,6 +1,7 @@
-// Package devmem provides device memory that other processes can map. The
-// driver keeps such memory alive until its last mapping has gone, so neither
-// end can pull it from under the other's kernel.
+// Package devmem provides device memory that other processes can map: its own,
+// and what others have allocated and registered. The driver keeps the former
+// alive until its last mapping has gone, so neither end can pull it from under
+// the other's kernel.
 package devmem
 
 import (
@@ -14,12 +15,26 @@ import (
 
 // Region is an allocation that peers may map.
 type Region struct {
-	ID uint64 // never reused
-	*cuda.Shared
+	ID   uint64 // never reused
+	Ptr  cuda.Ptr
+	Size int
+	// Peers map Shared or, if that is nil, open Handle.
+	Shared *cuda.Shared
+	Handle cuda.IPCHandle
+
+	bufferID uint64 // the driver's, if the memory is registered
+	spans    []*Span
 
 	mu       sync.Mutex
 	watchers map[*func()]struct{}
 }
+
+func newRegion(ptr cuda.Ptr, size int, shared *cuda.Shared) *Region {
+	return &Region{ID: lastID.Add(1), Ptr: ptr, Size: size, Shared: shared, watchers: map[*func()]struct{}{}}
+}
+
+// Legacy reports whether r goes by its Handle, which only other processes can open.
+func (r *Region) Legacy() bool { return r.Shared == nil }
 
 // ErrNotAllocated is Free's answer to memory that Alloc did not return.
 var ErrNotAllocated = errors.New("the buffer does not start an allocation of AllocDevice, or is already freed")
@@ -36,14 +51,14 @@ func Alloc(d *cuda.Device, size int) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Region{ID: lastID.Add(1), Shared: shared, watchers: map[*func()]struct{}{}}
+	r := newRegion(shared.Ptr, shared.Size, shared)
 	regionsMu.Lock()
 	defer regionsMu.Unlock()
 	regions[r.Ptr] = r
 	return r, nil
 }
 
-// Find returns the region that starts at base, or nil.
+// Find returns the region of Alloc that starts at base, or nil.
 func Find(base cuda.Ptr) *Region {
 	regionsMu.RLock()
 	defer regionsMu.RUnlock()
@@ -63,14 +78,22 @@ func Free(base cuda.Ptr) error {
 	if r == nil {
 		return ErrNotAllocated
 	}
+	return r.release()
+}
+
+func (r *Region) release() error {
 	r.mu.Lock()
 	watchers := r.watchers
 	r.watchers = nil
 	r.mu.Unlock()
+	var told sync.WaitGroup // each may wait for a peer
 	for f := range watchers {
-		(*f)()
+		told.Go(*f)
 	}
-	return r.Close()
+	if told.Wait(); r.Legacy() {
+		return nil
+	}
+	return r.Shared.Close()
 }
 
 // OnFree has f called when r is freed, unless stop is called first.

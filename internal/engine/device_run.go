@@ -26,8 +26,9 @@ type DeviceCall struct {
 // Memory is a buffer on the GPU, and the allocation that it lies in. It is zero
 // for a buffer that the rank's plan does not use.
 type Memory struct {
-	Ptr  cuda.Ptr
-	Info cuda.Info
+	Ptr   cuda.Ptr
+	Bytes int
+	Info  cuda.Info
 }
 
 // Prepare binds a call to a route. Each channel gets the given number of
@@ -161,14 +162,14 @@ func (d *Device) bind(ctx context.Context, a *gpu.Args, c *DeviceCall, dst, src 
 
 // expose works out how partners on other GPUs or in other processes reach a buffer.
 func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Memory, accessible uint32) (views uint64, err error) {
-	if region := devmem.Find(m.Info.Base); region != nil {
-		table, err := d.viewsOf(ctx, r, region)
-		return uint64(table), err
-	}
 	// Peer access covers cuMemAlloc's memory, but neither pools nor mappings
 	// that their owner has made for one GPU.
 	if m.Info.Plain {
 		a.Flags |= accessible
+	}
+	if region := devmem.Locate(&m.Info, m.Ptr, m.Bytes); region != nil {
+		table, err := d.viewsOf(ctx, r, region)
+		return uint64(table), err
 	}
 	return 0, nil
 }

@@ -30,7 +30,7 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 	if err := connect(ctx, p, spec, conn, link); err != nil {
 		return nil, errors.Join(err, conn.Close(), link.Close())
 	}
-	s := newSharer(spec.Device, conn)
+	s := newSharer(spec.Device, conn, p.SameProcess)
 	link.Share = s.share
 	link.OnClose(s.close)
 	return link, nil

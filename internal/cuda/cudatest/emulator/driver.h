@@ -17,6 +17,7 @@
   X(NO_DEVICE, 100)                      \
   X(INVALID_DEVICE, 101)                 \
   X(INVALID_CONTEXT, 201)                \
+  X(ALREADY_MAPPED, 208)                 \
   X(PEER_ACCESS_UNSUPPORTED, 217)        \
   X(OPERATING_SYSTEM, 304)               \
   X(INVALID_HANDLE, 400)                 \

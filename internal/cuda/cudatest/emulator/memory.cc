@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <string>
 
 #include "driver.h"
 
@@ -17,13 +18,19 @@ constexpr size_t kGranule = 2 << 20;
 constexpr size_t kAlignment = 256;
 constexpr int kPinned = 1, kPosixFD = 1, kOnDevice = 1, kReadWrite = 3;
 
-enum class Kind { kAllocated, kRegistered, kReserved, kMapped };
+enum class Kind { kAllocated, kRegistered, kReserved, kMapped, kOpened };
 
 struct Range {
   Kind kind;
   size_t size;
   int ordinal;
   uint64_t id;
+  int fd = -1;         // behind kAllocated
+  Handle backing = 0;  // the Physical behind kMapped, or the inode behind kOpened
+};
+
+struct IpcHandle {
+  uint64_t pid, fd, inode, size, unused[3], check;
 };
 
 // Memory from cuMemCreate.
@@ -32,6 +39,7 @@ struct Physical {
   size_t size;
   int ordinal;
   size_t charged_bytes;  // zero if imported
+  int references = 1;    // handles and mappings
 };
 
 struct Location {
@@ -95,6 +103,35 @@ Result enqueue_copy(void* dst, const void* src, size_t size, Handle stream) {
   return enqueue(stream, [=] { memmove(dst, src, size); });
 }
 
+Result release(Handle handle) {
+  Physical* physical = lookup(physicals, handle);
+  if (!physical) return INVALID_VALUE;
+  if (--physical->references) return SUCCESS;
+  close(physical->fd);
+  device_at(physical->ordinal)->used_bytes -= physical->charged_bytes;
+  physicals.erase(handle);
+  return SUCCESS;
+}
+
+// An allocation ends just before an inaccessible page, so that an overrun faults. Returns zero on failure.
+uintptr_t map_allocation(int fd, size_t size) {
+  size_t page = getpagesize(), span = round_up(size, page);
+  uintptr_t start = reserve(0, span + page);
+  if (!start || mmap(at(start), span, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) return 0;
+  return start + span - round_up(size, kAlignment);
+}
+
+void unmap_allocation(uintptr_t address, size_t size) {
+  size_t page = getpagesize();
+  munmap(at(address / page * page), round_up(size, page) + page);
+  ranges.erase(address);
+}
+
+uint64_t inode_of(int fd) {
+  struct stat status;
+  return fstat(fd, &status) == 0 ? status.st_ino : 0;
+}
+
 }  // namespace
 
 bool is_cuda_memory(uintptr_t address, size_t size) {
@@ -102,17 +139,17 @@ bool is_cuda_memory(uintptr_t address, size_t size) {
   return found && found->second.kind != Kind::kReserved && size <= found->first + found->second.size - address;
 }
 
-// An allocation ends just before an inaccessible page, so that an overrun faults.
 API cuMemAlloc_v2(uintptr_t* address, size_t size) {
   ENTER_UNSAFE();
   if (size == 0) return INVALID_VALUE;
   if (size > kDeviceBytes - current->used_bytes) return OUT_OF_MEMORY;
-  size_t page = getpagesize(), span = round_up(size, page);
-  uintptr_t start = reserve(0, span + page);
-  if (!start || mprotect(at(start), span, PROT_READ | PROT_WRITE) != 0) return OUT_OF_MEMORY;
-  *address = start + span - round_up(size, kAlignment);
+  int fd = new_memfd(round_up(size, getpagesize()));
+  if (!(*address = map_allocation(fd, size))) {
+    close(fd);
+    return OUT_OF_MEMORY;
+  }
   soil(at(*address), size);
-  ranges[*address] = {Kind::kAllocated, size, current->ordinal, new_handle()};
+  ranges[*address] = {Kind::kAllocated, size, current->ordinal, new_handle(), fd};
   current->used_bytes += size;
   return SUCCESS;
 }
@@ -123,10 +160,51 @@ API cuMemFree_v2(uintptr_t address) {
   synchronize_device(lock);
   Range* range = range_at(address, Kind::kAllocated);
   if (!range) return INVALID_VALUE;
-  size_t page = getpagesize();
-  munmap(at(address / page * page), round_up(range->size, page) + page);
+  close(range->fd);
   device_at(range->ordinal)->used_bytes -= range->size;
-  ranges.erase(address);
+  unmap_allocation(address, range->size);
+  return SUCCESS;
+}
+
+API cuIpcGetMemHandle(IpcHandle* handle, uintptr_t address) {
+  ENTER_UNSAFE();
+  Range* range = range_at(address, Kind::kAllocated);
+  if (!range) return INVALID_VALUE;
+  *handle = {uint64_t(getpid()), uint64_t(range->fd), inode_of(range->fd), range->size, {}, ~range->size};
+  return SUCCESS;
+}
+
+// A device opens a handle only once, and never one of its own process.
+API cuIpcOpenMemHandle_v2(uintptr_t* address, IpcHandle handle, unsigned flags) {
+  ENTER_UNSAFE();
+  if (flags != 1 || handle.check != ~handle.size) return INVALID_VALUE;
+  if (handle.pid == uint64_t(getpid())) return INVALID_CONTEXT;
+  if (p2p_is("deny")) return PEER_ACCESS_UNSUPPORTED;
+  for (auto& [_, range] : ranges) {
+    if (range.kind == Kind::kOpened && range.backing == handle.inode && range.ordinal == current->ordinal) return ALREADY_MAPPED;
+  }
+  int fd = open(("/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd)).c_str(), O_RDWR | O_CLOEXEC);
+  *address = inode_of(fd) == handle.inode ? map_allocation(fd, handle.size) : 0;
+  close(fd);
+  if (!*address) return INVALID_HANDLE;
+  ranges[*address] = {Kind::kOpened, handle.size, current->ordinal, new_handle(), -1, handle.inode};
+  return SUCCESS;
+}
+
+API cuIpcCloseMemHandle(uintptr_t address) {
+  ENTER_UNSAFE();
+  synchronize_device(lock);
+  Range* range = range_at(address, Kind::kOpened);
+  if (!range) return INVALID_VALUE;
+  unmap_allocation(address, range->size);
+  return SUCCESS;
+}
+
+API cuMemGetAddressRange_v2(uintptr_t* base, size_t* size, uintptr_t address) {
+  ENTER();
+  if (!is_cuda_memory(address, 1)) return NOT_FOUND;
+  auto* found = overlapping(address, 1);
+  *base = found->first, *size = found->second.size;
   return SUCCESS;
 }
 
@@ -186,11 +264,14 @@ API cuMemCreate(Handle* handle, size_t size, const AllocationProp* prop, uint64_
 
 API cuMemRelease(Handle handle) {
   ENTER_UNSAFE();
-  Physical* physical = lookup(physicals, handle);
-  if (!physical) return INVALID_VALUE;
-  close(physical->fd);
-  device_at(physical->ordinal)->used_bytes -= physical->charged_bytes;
-  physicals.erase(handle);
+  return release(handle);
+}
+
+API cuMemRetainAllocationHandle(Handle* handle, uintptr_t address) {
+  ENTER_UNSAFE();
+  auto* found = overlapping(address, 1);
+  if (!found || found->second.kind != Kind::kMapped) return INVALID_VALUE;
+  physicals[*handle = found->second.backing].references++;
   return SUCCESS;
 }
 
@@ -240,7 +321,8 @@ API cuMemMap(uintptr_t address, size_t size, size_t offset, Handle handle, uint6
   if (!range || !physical || range->size != size || flags) return INVALID_VALUE;
   if (offset || physical->size != size) return NOT_SUPPORTED;
   if (mmap(at(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, physical->fd, 0) == MAP_FAILED) return OUT_OF_MEMORY;
-  *range = {Kind::kMapped, size, physical->ordinal, new_handle()};
+  *range = {Kind::kMapped, size, physical->ordinal, new_handle(), -1, handle};
+  physical->references++;
   return SUCCESS;
 }
 
@@ -259,6 +341,7 @@ API cuMemUnmap(uintptr_t address, size_t size) {
   Range* range = range_at(address, Kind::kMapped);
   if (!range || range->size != size) return INVALID_VALUE;
   range->kind = Kind::kReserved;
+  release(range->backing);
   return reserve(address, size) ? SUCCESS : OUT_OF_MEMORY;
 }
 
