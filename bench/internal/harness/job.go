@@ -18,6 +18,7 @@ type Job struct {
 	Ranks    int   // in this process
 	Devices  []int // the ordinal for each of those ranks, round-robin; none for host memory
 	Mappable bool  // buffers come from comm.Alloc or comm.AllocDevice
+	Register bool  // buffers are given to comm.Register
 	Bytes    int   // of each rank's input and of its output
 }
 
@@ -108,6 +109,13 @@ func (j Job) equip(r *Rank, index int) (err error) {
 	for _, m := range []*memory{&r.src, &r.dst} {
 		if *m, err = r.allocate(j.Bytes, j.Mappable); err != nil {
 			return fmt.Errorf("allocating %d bytes: %w", j.Bytes, err)
+		}
+		if j.Register {
+			registration, err := comm.Register(r.Comm, (*m).buffer(comm.TypeUint8))
+			if err != nil {
+				return err
+			}
+			r.onRelease(registration.Deregister)
 		}
 		if err := (*m).set(outOfPlaceByte); err != nil { // no timed call takes a page fault
 			return err

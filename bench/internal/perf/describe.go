@@ -88,6 +88,8 @@ func (o *options) memory() string {
 		return "host, comm.Alloc"
 	case o.register == 0:
 		return "device, cuMemAlloc"
+	case o.registers():
+		return "device, cuMemAlloc with comm.Register"
 	}
 	return "device, comm.AllocDevice"
 }

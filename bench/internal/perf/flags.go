@@ -120,7 +120,7 @@ func (o *options) intFlags() []intFlag {
 		{&o.checks, "c", "check", 1, 0, many, "validated iterations after them"},
 		{&o.blocking, "z", "blocking", 0, 0, 3, "after each iteration: 0 nothing, 2 wait for it, 1 or 3 wait and meet the other ranks"},
 		{&o.average, "a", "average", 1, 0, 3, "time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the greatest"},
-		{&o.register, "R", "local_register", 0, 0, 2, "1 or 2: buffers from comm.Alloc or comm.AllocDevice"},
+		{&o.register, "R", "local_register", 0, 0, 2, "on a GPU, 1 uses comm.Register and 2 comm.AllocDevice; on the host, either uses comm.Alloc"},
 		{&o.unalign, "u", "unalign", 0, 0, 1 << 20, "start the buffers this many elements past an aligned address"},
 		{&o.replays, "G", "cudagraph", 0, 0, many, "capture the timed calls in a CUDA graph and replay it this often"},
 		{&o.timeout, "T", "timeout", 0, 0, many, "fail if starting, or one row, takes more than this many seconds"},

@@ -77,6 +77,9 @@ func (o *options) automatic(launcher launch.Job) bool {
 	return launcher.Launcher == noLauncher && o.procs == unset && o.threads == unset && o.gpus <= 0
 }
 
+// registers reports whether buffers from cuMemAlloc are to be registered.
+func (o *options) registers() bool { return o.register == 1 && o.gpus > 0 }
+
 // noLauncher is the launcher of a process that was started by hand.
 const noLauncher = "none"
 
@@ -115,7 +118,8 @@ func (o *options) place(launcher launch.Job, gpus int) (job harness.Job, process
 	const widestElement = 8
 	job = harness.Job{
 		Ranks:    o.threads * max(o.gpus, 1),
-		Mappable: o.register > 0,
+		Mappable: o.register > 0 && !o.registers(),
+		Register: o.registers(),
 		Bytes:    harness.Extent(int(o.sizes[len(o.sizes)-1]), o.aggregated) + o.unalign*widestElement,
 	}
 	for i := 0; i < job.Ranks && gpus > 0; i++ {

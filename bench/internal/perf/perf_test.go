@@ -135,6 +135,7 @@ func TestShapes(t *testing.T) {
 		{"gpu", "-g 3 -R 2 -z 2 --rewrite -d bfloat16 -o avg -b 1K -e 1K", "device, comm.AllocDevice", 3, 1},
 		{"gpu", "-t 2 -G 2 -b 1K -e 1K", "graph: 2", 2, 1},
 		{"gpu", "--procs 2 -b 1K -e 1K", "device, cuMemAlloc", 2, 1},
+		{"gpu", "--procs 2 -R 1 -b 1M -e 1M", "comm.Register", 2, 1},
 	} {
 		t.Run(c.role+" "+c.args, func(t *testing.T) {
 			if c.role == "gpu" {
