@@ -30,6 +30,7 @@ type Config struct {
 
 	Interfaces Filter // network interfaces
 	HCAs       Filter // RDMA ports
+	RDMA       RDMA
 
 	Device  int           // CUDA device, -1 if unset
 	MaxCTAs int           // cap on thread blocks per rank, 0 if unset
@@ -81,6 +82,7 @@ func load(env source, userFile, systemFile string) (*Config, error) {
 		Device:     -1,
 		Silence:    10 * time.Second,
 		CrossNIC:   2,
+		RDMA:       defaultRDMA,
 		Debug:      slog.LevelWarn,
 	}
 	sources, err := c.sources(env, userFile, systemFile)

@@ -27,6 +27,9 @@ var deviceEntry = regexp.MustCompile(`^([\pL\pN_.@+-]+)(?::(\d{0,5})(?::-?\d*){0
 // Set reports whether the user gave a list.
 func (f Filter) Set() bool { return f.text != "" }
 
+// Names reports whether the list asks for some devices, and does not only exclude.
+func (f Filter) Names() bool { return f.include != nil }
+
 // String returns the list as the user gave it.
 func (f Filter) String() string { return f.text }
 

@@ -103,6 +103,41 @@ var settings = []Setting{
 		apply: field(func(c *Config) *Filter { return &c.HCAs }, parseFilter),
 	},
 	{
+		Name: "NCCL_IB_GID_INDEX", Default: "automatic",
+		Doc:   "The GID that RoCE ports send from. Unset or -1, [each is tried](rdma.md#choosing-a-route).",
+		apply: field(func(c *Config) *int { return &c.RDMA.GIDIndex }, orUnset(-1, 255)),
+	},
+	{
+		Name: "NCCL_IB_TIMEOUT", Default: "20",
+		Doc:   "A NIC resends after 4.096 µs × 2^n without an answer. 0, or 32 and up, is never.",
+		apply: field(func(c *Config) *int { return &c.RDMA.Timeout }, parseRDMATimeout),
+	},
+	{
+		Name: "NCCL_IB_RETRY_CNT", Default: "7",
+		Doc:   "How often it resends before the link [fails over](rdma.md#failover). More than 7 counts as 7.",
+		apply: field(func(c *Config) *int { return &c.RDMA.Retries }, parseRetries),
+	},
+	{
+		Name: "NCCL_IB_TC", Default: "0",
+		Doc:   "The traffic class of RDMA packets.",
+		apply: field(func(c *Config) *int { return &c.RDMA.TrafficClass }, orUnset(0, 255)),
+	},
+	{
+		Name: "NCCL_IB_SL", Default: "0",
+		Doc:   "Their service level.",
+		apply: field(func(c *Config) *int { return &c.RDMA.ServiceLevel }, orUnset(0, 15)),
+	},
+	{
+		Name: "NCCL_IB_PKEY", Default: "0",
+		Doc:   "The index of the partition key.",
+		apply: field(func(c *Config) *int { return &c.RDMA.PKeyIndex }, intUpTo(math.MaxUint16)),
+	},
+	{
+		Name: "NCCL_IB_QPS_PER_CONNECTION", Default: "1",
+		Doc:   "The queue pairs that a link has on each NIC, up to 128. More give a fabric more flows to spread.",
+		apply: field(func(c *Config) *int { return &c.RDMA.QPs }, parseQPs),
+	},
+	{
 		Name: "NCCL_ALGO", Default: "by cost model",
 		Doc:   "The [algorithms](#algorithms) to choose from: `Ring`, `Tree`, `OneShot`, `TwoShot`, or `Direct` for the last two.",
 		apply: applyAlgo,
