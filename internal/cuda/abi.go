@@ -60,6 +60,8 @@ var (
 	cuMemcpyAsync             = declare("cuMemcpyAsync", relaxed)
 	cuMemsetD8Async           = declare("cuMemsetD8Async", relaxed)
 
+	cuMemGetHandleForAddressRange = declare("cuMemGetHandleForAddressRange", relaxed)
+
 	cuMemGetAllocationGranularity  = declare("cuMemGetAllocationGranularity", relaxed)
 	cuMemCreate                    = declare("cuMemCreate", relaxed)
 	cuMemRelease                   = declare("cuMemRelease", relaxed)
@@ -119,6 +121,7 @@ const (
 	deviceVMM         = 102 // CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 	devicePosixFD     = 103 // CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
 	deviceStreamOps64 = 122 // CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
+	deviceDMABuf      = 124 // CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
 	deviceMPS         = 133 // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
 
 	pointerMemoryType = 2  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -136,6 +139,7 @@ const (
 	ipcLazyPeerAccess  = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 	allocationPinned   = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
 	handlePosixFD      = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+	handleDMABuf       = 1 // CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 	locationDevice     = 1 // CU_MEM_LOCATION_TYPE_DEVICE
 	accessReadWrite    = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
 	granularityMinimum = 0 // CU_MEM_ALLOC_GRANULARITY_MINIMUM

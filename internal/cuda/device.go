@@ -22,6 +22,7 @@ type Device struct {
 	MPS          bool // contexts go through the Multi-Process Service; drivers before 12.3 do not say
 	VMM          bool // NewShared and Import work
 	StreamOps64  bool // WaitAnyBit64 works
+	DMABuf       bool // ExportDMABuf works
 
 	handle  int32
 	context uintptr
@@ -86,6 +87,7 @@ func (d *Device) open() error {
 	d.MPS = attribute(deviceMPS) != 0
 	d.VMM = attribute(deviceVMM) != 0 && attribute(devicePosixFD) != 0
 	d.StreamOps64 = attribute(deviceStreamOps64) != 0
+	d.DMABuf = attribute(deviceDMABuf) != 0
 	return failures
 }
 

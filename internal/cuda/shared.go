@@ -92,11 +92,28 @@ func (s *Shared) Export() (fd int, err error) {
 	if s.closed {
 		return -1, errSharedClosed
 	}
+	return export(func(fd *int32) error {
+		return s.device.call(cuMemExportToShareableHandle, ref(fd), val(s.handle), val(handlePosixFD), val(0))
+	})
+}
+
+// ExportDMABuf returns a new close-on-exec dma-buf for whole host pages of memory
+// from Alloc. The caller closes it.
+func (d *Device) ExportDMABuf(p Ptr, bytes int) (fd int, err error) {
+	if !d.DMABuf {
+		return -1, errors.New("the GPU's driver does not offer it")
+	}
+	return export(func(fd *int32) error {
+		return d.call(cuMemGetHandleForAddressRange, ref(fd), val(p), val(bytes), val(handleDMABuf), val(0))
+	})
+}
+
+func export(call func(fd *int32) error) (int, error) {
 	// A child forked before the flag is set would keep the memory alive.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	var exported int32
-	if err := s.device.call(cuMemExportToShareableHandle, ref(&exported), val(s.handle), val(handlePosixFD), val(0)); err != nil {
+	if err := call(&exported); err != nil {
 		return -1, err
 	}
 	syscall.CloseOnExec(int(exported))

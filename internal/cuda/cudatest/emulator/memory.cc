@@ -283,6 +283,9 @@ API cuMemExportToShareableHandle(int* fd, Handle handle, int type, uint64_t flag
   return *fd >= 0 ? SUCCESS : OPERATING_SYSTEM;
 }
 
+// Only a kernel driver can make a dma-buf, and no attribute promises one.
+API cuMemGetHandleForAddressRange(void*, uintptr_t, size_t, int, uint64_t) { return NOT_SUPPORTED; }
+
 API cuMemImportFromShareableHandle(Handle* handle, intptr_t fd, int type) {
   ENTER_UNSAFE();
   if (p2p_is("deny")) return NOT_PERMITTED;
