@@ -84,5 +84,16 @@ func (l *DeviceLink) PinInboxes(spec *DeviceSpec, in, out []byte) (err error) {
 	return nil
 }
 
+// StandIns returns the two mappings that PinInboxes takes for a link that the host relays.
+func (s *DeviceSpec) StandIns() (in, out []byte, err error) {
+	if in, err = s.Node.Private(s.PinnedBytes()); err != nil {
+		return nil, nil, err
+	}
+	if out, err = s.Node.Private(s.PinnedBytes()); err != nil {
+		return nil, nil, errors.Join(err, hostmem.Unmap(in))
+	}
+	return in, out, nil
+}
+
 // PinnedBytes returns the size of each mapping that PinInboxes takes.
 func (s *DeviceSpec) PinnedBytes() int { return s.Geometry.Bytes() + gpu.GateBytes }
