@@ -59,11 +59,18 @@ func (m *Machine) shareNICs() [][]*NIC {
 				rivals++
 			}
 		}
-		if len(nics) > 0 {
-			start := place * len(nics) / rivals
-			end := max(start+1, (place+1)*len(nics)/rivals)
-			shares[i] = nics[start:end:end]
-		}
+		shares[i] = Share(nics, place, rivals)
 	}
 	return shares
+}
+
+// Share divides NICs evenly among rivals, and returns those of the one in the given
+// place. Rivals share a NIC only if there are too few.
+func Share(nics []*NIC, place, rivals int) []*NIC {
+	if len(nics) == 0 {
+		return nil
+	}
+	start := place * len(nics) / rivals
+	end := max(start+1, (place+1)*len(nics)/rivals)
+	return nics[start:end:end]
 }

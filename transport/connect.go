@@ -59,7 +59,7 @@ func (c *Chooser) Host(ctx context.Context, p *Pair, slotBytes int) (Link, confi
 func (c *Chooser) Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*DeviceLink, config.Transports, error) {
 	return choose(ctx, c, p, "device", func(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
 		link, err := t.Device(ctx, p, spec)
-		// A relayed link is a socket, whose handshake was a pattern both ways.
+		// A relay has proven its own way, with a pattern in both directions.
 		if err == nil && link.Wake == nil {
 			if err := proveDevice(ctx, p, link, spec); err != nil {
 				return nil, errors.Join(err, link.Close())
@@ -80,7 +80,7 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 	}
 	var reasons, downgrades []string
 	for _, t := range c.Transports {
-		ban := c.Config.WhyNot(t.Kind())
+		ban := c.whyNot(t)
 		if ban == "" {
 			ban = bans[t.Kind()]
 		}
@@ -101,20 +101,25 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 			downgrades = append(downgrades, reasons[len(reasons)-1])
 		}
 	}
-	if c.Config.Transports.Has(config.IB) {
-		reasons = append(reasons, "ib: this version has no RDMA transport")
-	}
 	return none, 0, fmt.Errorf("no transport can carry %s memory between ranks %d and %d (%s)",
 		memory, p.Rank, p.Peer, strings.Join(reasons, "; "))
 }
 
 func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", ", ") }
 
-// bans returns the settings that rule transports out at this end.
+func (c *Chooser) whyNot(t Transport) string {
+	why := c.Config.WhyNot(t.Kind())
+	if optional, ok := t.(Optional); ok && why == "" {
+		return optional.Absent()
+	}
+	return why
+}
+
+// bans returns what rules transports out at this end.
 func (c *Chooser) bans(rank int) map[config.Transports]string {
 	bans := map[config.Transports]string{}
 	for _, t := range c.Transports {
-		if why := c.Config.WhyNot(t.Kind()); why != "" {
+		if why := c.whyNot(t); why != "" {
 			bans[t.Kind()] = fmt.Sprintf("%s on rank %d", why, rank)
 		}
 	}

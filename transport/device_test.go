@@ -116,8 +116,14 @@ func (k kernel) receive(m message) {
 	k.wake()
 }
 
+// conformOnDevice is conform, and adds the NIC that writes to the GPU.
+func conformOnDevice(t *testing.T, test func(*testing.T, *couple)) {
+	conform(t, test)
+	t.Run("ib with GPUDirect", func(t *testing.T) { test(t, newRDMACouple(t, "rxe0,rxe1", "rxe2,rxe3").besideGPU(t)) })
+}
+
 func TestInboxesCarryMessagesAndCredit(t *testing.T) {
-	conform(t, func(t *testing.T, c *couple) {
+	conformOnDevice(t, func(t *testing.T, c *couple) {
 		o, a, b := c.dialDevice(t)
 		o.uses(t, c.best())
 		for _, ends := range [][2]kernel{{a, b}, {b, a}} {
@@ -142,7 +148,7 @@ func TestInboxesCarryMessagesAndCredit(t *testing.T) {
 }
 
 func TestGatesOpenOneByOneAndAgain(t *testing.T) {
-	conform(t, func(t *testing.T, c *couple) {
+	conformOnDevice(t, func(t *testing.T, c *couple) {
 		o, a, b := c.dialDevice(t)
 		o.uses(t, c.best())
 		for i := range 2 * len(b.Gates) {
@@ -161,7 +167,7 @@ func TestGatesOpenOneByOneAndAgain(t *testing.T) {
 }
 
 func TestLastDeviceMessageSurvivesClose(t *testing.T) {
-	conform(t, func(t *testing.T, c *couple) {
+	conformOnDevice(t, func(t *testing.T, c *couple) {
 		o, a, b := c.dialDevice(t)
 		o.uses(t, c.best())
 		m := message{2, 1, false, geometry.SlotBytes}

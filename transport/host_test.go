@@ -28,6 +28,15 @@ func put(t *testing.T, q transport.Queue, tag uint64, msg []byte) bool {
 	return true
 }
 
+// putSoon waits for credit that is on its way. The receiver keeps looking.
+func putSoon(t *testing.T, q, receiver transport.Queue, tag uint64, msg []byte) {
+	t.Helper()
+	eventually(t, "there is room", func() bool {
+		flush(t, receiver)
+		return put(t, q, tag, msg)
+	})
+}
+
 func flush(t *testing.T, q transport.Queue) bool {
 	t.Helper()
 	stream, ok := q.(transport.Stream)
@@ -54,9 +63,13 @@ func take(t *testing.T, q, sender transport.Queue, tag uint64, want []byte) {
 	q.Release()
 }
 
-// fill sends messages tagged from 0 until there is no room, and counts them.
-func fill(t *testing.T, q transport.Queue) (sent uint64) {
+// fill sends messages tagged from 0 until there is no room, and counts them. There must be
+// room for plan.Depth.
+func fill(t *testing.T, q, receiver transport.Queue) (sent uint64) {
 	t.Helper()
+	for ; sent < plan.Depth; sent++ {
+		putSoon(t, q, receiver, sent, payload(sent, slotBytes))
+	}
 	for put(t, q, sent, payload(sent, slotBytes)) {
 		if sent++; sent > 4096 {
 			t.Fatal("the link takes messages without end")
@@ -75,9 +88,8 @@ func TestMessagesArriveInOrderBothWays(t *testing.T) {
 		for i, n := range sizes {
 			burst := uint64(1 + i%plan.Depth)
 			for tag := range burst {
-				if !put(t, a, tag, payload(tag, n)) || !put(t, b, ^tag, payload(^tag, n)) {
-					t.Fatalf("no room for message %d of %d bytes", tag, n)
-				}
+				putSoon(t, a, b, tag, payload(tag, n))
+				putSoon(t, b, a, ^tag, payload(^tag, n))
 			}
 			for tag := range burst {
 				take(t, b, a, tag, payload(tag, n))
@@ -93,10 +105,7 @@ func TestMessagesArriveInOrderBothWays(t *testing.T) {
 func TestFullLinkPushesBackAndLosesNothing(t *testing.T) {
 	conform(t, func(t *testing.T, c *couple) {
 		a, b := c.hostLinks(t, slotBytes)
-		sent := fill(t, a)
-		if sent < plan.Depth {
-			t.Fatalf("the link holds %d messages, want %d", sent, plan.Depth)
-		}
+		sent := fill(t, a, b)
 		if !put(t, b, 7, []byte{7}) {
 			t.Fatal("one full direction blocks the other")
 		}
@@ -104,9 +113,7 @@ func TestFullLinkPushesBackAndLosesNothing(t *testing.T) {
 		for tag := range sent {
 			take(t, b, a, tag, payload(tag, slotBytes))
 		}
-		if !put(t, a, 0, []byte{1}) {
-			t.Error("no room on a drained link")
-		}
+		putSoon(t, a, b, 0, []byte{1})
 	})
 }
 
@@ -159,7 +166,7 @@ func TestSleepEnds(t *testing.T) {
 		b.Sleep(transport.Message, time.Hour) // the message is there already
 		take(t, b, a, 1, []byte{1})
 
-		fill(t, a)
+		fill(t, a, b)
 		a.Sleep(transport.Room, time.Millisecond)
 		woken = sleeper(a, transport.Room)
 		var tag uint64
@@ -179,7 +186,7 @@ func TestFlushedMessagesSurviveClose(t *testing.T) {
 		const n = 4 << 10
 		o := c.dialHost(t, slotBytes).uses(t, c.best())
 		for tag := range uint64(plan.Depth) {
-			put(t, o.links[0], tag, payload(tag, n))
+			putSoon(t, o.links[0], o.links[1], tag, payload(tag, n))
 		}
 		eventually(t, "all is flushed", func() bool { return flush(t, o.links[0]) })
 		must(t, o.close[0]())

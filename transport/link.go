@@ -20,6 +20,12 @@ type Transport interface {
 	Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*DeviceLink, error)
 }
 
+// Optional is a Transport that a rank may lack. Pairs then pass over it without a word.
+type Optional interface {
+	// Absent says why this rank lacks the transport, or "".
+	Absent() string
+}
+
 // ErrTag says that the next message was sent under another tag.
 var ErrTag = errors.New("the message belongs to another call")
 
@@ -67,6 +73,22 @@ type Stream interface {
 	Receive(tag uint64, msg []byte) (bool, error)
 	// Flush pushes committed messages on, and reports whether all have left.
 	Flush() (bool, error)
+}
+
+// Direct is a Stream whose NIC can reach the caller's own buffers. Where it cannot,
+// it copies: neither end needs to know which. A call must end with a Flush that
+// returns true, or with Withdraw.
+type Direct interface {
+	// Lend is Send for a message that stays as it is until the peer has received it.
+	Lend(tag uint64, msg []byte) (bool, error)
+	// Expose lets the messages that the peer aims under tag land in dst, at any time
+	// until they are received. No earlier message may have had that tag.
+	Expose(tag uint64, dst []byte)
+	// Aim says that the peer will receive the next message at this offset of the
+	// buffer that it has exposed.
+	Aim(offset int)
+	// Withdraw ends the link. When it returns, no NIC will touch our buffers again.
+	Withdraw()
 }
 
 // OfferBytes is the size of a Mapper's offer.

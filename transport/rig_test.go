@@ -1,14 +1,13 @@
 package transport_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
-	"strings"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -16,6 +15,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/verbs/guesttest"
 	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/p2p"
 	"github.com/goccl/goccl/transport/shm"
@@ -36,6 +36,7 @@ func conform(t *testing.T, test func(*testing.T, *couple)) {
 	for _, tr := range allTransports() {
 		t.Run(tr.Kind().String(), func(t *testing.T) { test(t, newCouple(t, tr)) })
 	}
+	t.Run("ib", func(t *testing.T) { test(t, newRDMACouple(t, "rxe0,rxe1", "rxe2,rxe3")) })
 }
 
 type address struct {
@@ -48,7 +49,7 @@ type couple struct {
 	ctx      context.Context
 	pairs    [2]*transport.Pair
 	choosers [2]*transport.Chooser
-	log      bytes.Buffer
+	log      guesttest.Log
 	// intercept, if set, sees each message before it is delivered.
 	intercept func(msg []byte)
 
@@ -71,11 +72,15 @@ func newCouple(t *testing.T, transports ...transport.Transport) *couple {
 	return c
 }
 
-// parse returns the configuration that has one variable set.
-func parse(t *testing.T, name, value string) *config.Config {
+// parse returns the configuration that has these variables set: each name is followed by its value.
+func parse(t *testing.T, settings ...string) *config.Config {
 	t.Helper()
-	cfg, err := config.Parse(func(asked string) (string, bool) {
-		text, set := map[string]string{name: value}[asked]
+	cfg, err := config.Parse(func(asked string) (text string, set bool) {
+		for pair := range slices.Chunk(settings, 2) {
+			if pair[0] == asked {
+				text, set = pair[1], true
+			}
+		}
 		return text, set
 	})
 	must(t, err)
@@ -109,14 +114,7 @@ func (c *couple) Recv(ctx context.Context, peer int, topic string) ([]byte, erro
 }
 
 // lines returns the log's lines that hold text.
-func (c *couple) lines(text string) (lines []string) {
-	for line := range strings.Lines(c.log.String()) {
-		if strings.Contains(line, text) {
-			lines = append(lines, line)
-		}
-	}
-	return lines
-}
+func (c *couple) lines(text string) []string { return c.log.Lines(text) }
 
 // outcome is what the two ends got from their choosers.
 type outcome[L io.Closer] struct {

@@ -38,7 +38,16 @@ var (
 	regions   []*Region // by address
 	// changes counts the changes to regions, so that a Finder can cache.
 	changes atomic.Uint64
+	// watchers are guarded by regionsMu, and only ever appended to.
+	watchers []func(*Region)
 )
+
+// OnFree has f called for every region that is freed from now on, before its pages go.
+func OnFree(f func(*Region)) {
+	regionsMu.Lock()
+	defer regionsMu.Unlock()
+	watchers = append(watchers, f)
+}
 
 // Alloc returns size zeroed bytes, which stay valid until Free.
 func Alloc(size int) ([]byte, error) {
@@ -74,8 +83,12 @@ func Free(b []byte) error {
 	r := regions[at]
 	regions = slices.Delete(regions, at, at+1)
 	changes.Add(1)
+	tell := watchers
 	regionsMu.Unlock()
 
+	for _, f := range tell {
+		f(r)
+	}
 	r.freed.Store(true)
 	freedWord(r.mem).Store(1)
 	err := unix.Fallocate(int(r.File.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(r.mem)-pageSize))
@@ -99,6 +112,9 @@ func Data(mapping []byte) []byte { return mapping[:max(0, len(mapping)-pageSize)
 func FreedByOwner(mapping []byte) bool {
 	return len(mapping) < pageSize || freedWord(mapping).Load() != 0
 }
+
+// Bytes returns the pages that hold r's elements.
+func (r *Region) Bytes() []byte { return Data(r.mem) }
 
 // Freed reports whether r has been freed.
 func (r *Region) Freed() bool { return r.freed.Load() }

@@ -1,0 +1,116 @@
+package ib
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/goccl/goccl/transport"
+)
+
+// keep moves the channel whenever either end finds a fault. It has a goroutine of its
+// own because the link's owner may be idle when the peer needs the move.
+func (c *channel) keep() {
+	for rs := c.rails; rs != nil && c.life.Err() == nil; {
+		select {
+		case <-rs.failed:
+		case <-c.standby.knocked:
+			if len(c.standby.letters) == 0 { // it was read in the last move
+				continue
+			}
+		case <-c.life.Done():
+			continue
+		}
+		var err error
+		if rs, err = c.move(); err != nil {
+			c.end(err)
+		}
+	}
+	c.end(c.standby.carry())
+	c.standby.conn.Close()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.retire()
+	c.err = cmp.Or(c.err, context.Cause(c.life))
+}
+
+// retire needs the lock.
+func (c *channel) retire() {
+	if c.rails != nil {
+		c.closeErr = errors.Join(c.closeErr, c.rails.retire(c))
+	}
+	c.rails = nil
+	c.moves++
+	c.bell.ring()
+}
+
+// account is where one end stands once its rails are gone.
+type account struct {
+	Received uint64
+	Blamed   *pairing
+	Fault    string
+}
+
+// move finds other rails, or returns nil for the socket. Each end destroys its queue
+// pairs before it says what it has received, so no old write can land afterwards,
+// and the peer sends exactly the rest.
+func (c *channel) move() (*rails, error) {
+	c.mu.Lock()
+	old := c.rails
+	c.retire()
+	ours := account{Received: c.received}
+	c.mu.Unlock()
+	if old.blamed != nil {
+		ours.Blamed, ours.Fault = &old.blamed.pairing, fmt.Sprintf("rank %d: %v", c.pair.Rank, old.fault)
+	}
+	theirs, err := transport.Swap(c.life, c.pair, ours)
+	if err != nil {
+		return nil, err
+	}
+	if ours.Blamed != nil {
+		c.strikes[*ours.Blamed]++
+	}
+	if theirs.Blamed != nil && (ours.Blamed == nil || *theirs.Blamed != *ours.Blamed) {
+		c.strikes[*theirs.Blamed]++
+	}
+	cause := cmp.Or(ours.Fault, theirs.Fault)
+	found, failures := c.findRails(c.life)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	defer c.bell.ring()
+	way := "tcp, which is slower"
+	if len(found) > 0 {
+		c.rails = newRails(found, len(c.notesIn), c.config.RDMA)
+		way = c.rails.String()
+	} else if !c.ours.TCP || !c.theirs.TCP {
+		return nil, fmt.Errorf("the RDMA link died (%s), the settings forbid tcp, and no NIC works (%s)", cause, strings.Join(failures, "; "))
+	}
+	if err := cmp.Or(context.Cause(c.life), c.rewind(theirs.Received)); err != nil {
+		return nil, err
+	}
+	if c.pair.Leads() {
+		c.log.Warn(fmt.Sprintf("the RDMA link between ranks %d and %d died; they carry on over %s", c.pair.Rank, c.pair.Peer, way), "cause", cause)
+	}
+	c.ship()
+	return c.rails, nil
+}
+
+// rewind has the notes after the peer's last shipped again, from outbox to inbox.
+func (c *channel) rewind(received uint64) error {
+	if received > c.shipped || c.sent-received > uint64(len(c.notesOut)) {
+		return fmt.Errorf("the peer has received %d notes of %d", received, c.shipped)
+	}
+	for number := received + 1; number <= c.sent; number++ {
+		n, d := &c.notesOut[c.slot(number)], &c.detours[c.slot(number)]
+		if d.source != nil && number <= c.returned {
+			return errors.New("the peer's NIC lost a message that it had acknowledged")
+		}
+		copy(c.out[n.at:], d.source)
+		n.aimed, *d = false, detour{}
+	}
+	c.shipped, c.settled = received, received
+	return nil
+}

@@ -1,0 +1,154 @@
+package ib
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/goccl/goccl/internal/spin"
+	"github.com/goccl/goccl/transport"
+	"github.com/goccl/goccl/transport/internal/mirror"
+)
+
+// relay makes each write of our kernel a note, and shows it those of the peer's. The
+// NIC takes payloads straight from where the kernel has left them, in pinned memory,
+// while the kernel fills the next slots.
+type relay struct {
+	channel
+	spec    *transport.DeviceSpec
+	scanner *mirror.Scanner
+	pinned  []byte    // the inbox and its gates
+	onGPU   *gpuInbox // if set, it takes the place of all but the gates
+	needed  uint64    // the last note that is more than credit
+
+	woken, asleep, closing atomic.Bool
+	done                   chan struct{}
+}
+
+// Device implements transport.Transport.
+func (t *Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (_ *transport.DeviceLink, err error) {
+	r := &relay{spec: spec, done: make(chan struct{})}
+	if r.pinned, r.out, err = spec.StandIns(); err != nil {
+		return nil, err
+	}
+	link := &transport.DeviceLink{Wake: r.wake}
+	if err := link.PinInboxes(spec, r.pinned, r.out); err != nil {
+		return nil, errors.Join(err, link.Close())
+	}
+	r.Transport, r.in, r.deliver = t, hostInbox(r.pinned[:spec.Geometry.Bytes()]), r.take
+	r.scanner = mirror.NewScanner(spec.Geometry, r.out)
+	if r.onGPU = t.tryGPUDirect(spec); r.onGPU != nil {
+		link.In, r.in = r.onGPU.ptr, r.onGPU.inbox
+		link.OnClose(r.onGPU.close)
+	}
+	if err := r.open(ctx, p, t.gpu, mirror.Window(spec.Geometry)); err != nil {
+		return nil, errors.Join(err, link.Close())
+	}
+	go func() {
+		defer close(r.done)
+		if err := r.run(); err != nil && !errors.Is(err, errLeft) && !r.closing.Load() {
+			spec.Broken(p.Peer, err)
+		}
+	}()
+	link.OnClose(r.finish)
+	return link, nil
+}
+
+func (r *relay) wake() {
+	if r.woken.Store(true); r.asleep.Load() {
+		r.bell.ring()
+	}
+}
+
+func (r *relay) take(h *header, payload []byte) error {
+	w := mirror.Write{Kind: uint32(h.kind), Index: h.index, Value: h.value, Length: h.length}
+	offset, _, err := w.Payload(r.spec.Geometry)
+	switch {
+	case err != nil:
+		return err
+	case r.onGPU != nil:
+		return r.onGPU.take(w, offset, payload)
+	case w.Lines():
+		mirror.StoreLines(r.pinned[offset:], payload)
+	default:
+		copy(r.pinned[offset:], payload)
+	}
+	w.Apply(r.spec.Geometry, r.pinned)
+	return nil
+}
+
+func (r *relay) emit(w mirror.Write, offset, bytes int) {
+	r.queue(header{kind: uint16(w.Kind), index: w.Index, value: w.Value, length: w.Length, at: uint64(offset), size: uint32(bytes)}, detour{})
+	if w.Kind != mirror.Credit {
+		r.needed = r.sent
+	}
+}
+
+// turn reports whether there was anything to move, and whether the peer has all that it needs.
+func (r *relay) turn() (moved, settled bool, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	before := r.sent
+	if r.err == nil {
+		err = r.scanner.Scan(r.emit)
+	}
+	if moved = r.sent != before; moved {
+		r.ship()
+	}
+	moved = r.poll() || moved
+	if r.onGPU != nil {
+		err = errors.Join(err, r.onGPU.publish(r.rails, r.pinned))
+	}
+	if err == nil && !moved {
+		err = r.err
+	}
+	return moved, r.settled >= r.needed, err
+}
+
+func (r *relay) run() error {
+	var pace spin.Backoff
+	var closedAt time.Time
+	for {
+		// Read before the scan: what was written until then is shipped.
+		r.woken.Store(false)
+		busy, closing := r.spec.Busy(), r.closing.Load()
+		if closing && closedAt.IsZero() {
+			closedAt = time.Now()
+		}
+		moved, settled, err := r.turn()
+		switch {
+		case err != nil, closing && (settled || time.Since(closedAt) > linger):
+			return err
+		case moved:
+			pace = spin.Backoff{}
+		case !busy:
+			r.rest(time.Second)
+			pace = spin.Backoff{}
+		case !pace.Spin():
+			if nap := pace.Yield(); nap > 0 {
+				r.rest(min(nap, time.Millisecond)) // a kernel cannot ring
+			}
+		}
+	}
+}
+
+func (r *relay) rest(limit time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	// Either wake sees that we are asleep, and rings, or we see that it has come.
+	r.asleep.Store(true)
+	defer r.asleep.Store(false)
+	r.sleep(limit, func() bool {
+		return r.woken.Load() || r.err != nil || r.onGPU != nil && r.onGPU.due(r.rails) || r.closing.Load() && r.settled >= r.needed
+	})
+}
+
+// finish ships what is left, and closes the channel.
+func (r *relay) finish() error {
+	r.closing.Store(true)
+	r.wake()
+	<-r.done
+	r.standby.leave()
+	return r.close()
+}
