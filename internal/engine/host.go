@@ -28,6 +28,7 @@ type hostPeer struct {
 	Traffic
 	link   transport.Link
 	stream transport.Stream // or nil
+	nic    transport.Direct // or nil
 	// These are set for a transport.Mapper.
 	mapper  transport.Mapper
 	signals transport.Queue
@@ -45,6 +46,7 @@ type HostRoute struct {
 	channels []hostChannel
 	mappers  []hostPartner
 	streams  []*hostPeer
+	landers  []transport.Direct // whose peers' NICs may write our output
 	// Operands of the widest step.
 	operands, srcs, dsts [][]byte // the last two are halves of the first
 	never                bool
@@ -91,6 +93,7 @@ type hostOperand struct {
 	peer   *hostPeer // nil if local
 	buffer *[]byte   // an element of a side; the operand is a message while that is nil
 	block  int
+	aimed  bool // a message for the peer's output, which its NIC may write
 }
 
 // NewHost returns an engine without links. Any goroutine may call transferSlot,
@@ -131,6 +134,8 @@ func (h *Host) newRoute(p *plan.Plan, peer func(rank int) *hostPeer) *HostRoute 
 	for _, partner := range partners(slices.Concat(p.Channels...)) {
 		if peer(partner.peer).mapper != nil {
 			r.mappers = append(r.mappers, hostPartner{peer(partner.peer), partner.lends})
+		} else if nic := peer(partner.peer).nic; nic != nil && partner.lends[plan.Output] {
+			r.landers = append(r.landers, nic)
 		}
 	}
 	srcs, dsts := 0, 0
@@ -154,6 +159,7 @@ func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes in
 	}
 	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: kind}, link: link}
 	peer.stream, _ = link.(transport.Stream)
+	peer.nic, _ = link.(transport.Direct)
 	if mapper, ok := link.(transport.Mapper); ok {
 		peer.mapper, peer.signals, peer.guard = mapper, mapper.Signals(), mapper.Guard()
 	}
@@ -167,6 +173,7 @@ func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 			if o.Peer != plan.Local {
 				b.peer = peer(o.Peer)
 				b.buffer = &b.peer.borrowed[o.Buffer]
+				b.aimed = o.Buffer == plan.Output && b.peer.nic != nil
 			}
 			bound = append(bound, b)
 		}

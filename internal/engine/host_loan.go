@@ -105,6 +105,11 @@ func (r *HostRoute) revoke() {
 // reclaim ends all loans after a failure.
 func (r *HostRoute) reclaim(failure error) error {
 	r.revoke()
+	for _, p := range r.streams {
+		if p.nic != nil {
+			p.nic.Withdraw()
+		}
+	}
 	for _, p := range r.partners {
 		if p.lent == [3]bool{} {
 			continue

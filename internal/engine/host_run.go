@@ -37,6 +37,9 @@ func (c *HostCall) Run(ctx context.Context, seq uint64, dst, src []byte) error {
 	const golden = 0x9e3779b97f4a7c15
 	r := c.route
 	r.start(ctx, c, c.Tag+seq*golden, dst, src)
+	for _, nic := range r.landers { // not for transfers, whose tags recur
+		nic.Expose(r.tag, dst)
+	}
 	return r.finish(r.resume(c))
 }
 
@@ -119,6 +122,13 @@ func (o *hostOperand) memory(c *HostCall, chunk, bytes int) []byte {
 	return (*o.buffer)[offset : offset+bytes]
 }
 
+// aim comes before an outgoing message.
+func (o *hostOperand) aim(c *HostCall, chunk int) {
+	if o.aimed {
+		o.peer.nic.Aim(c.Shape.Offset(o.block, chunk) * c.size)
+	}
+}
+
 // runStep runs one step on n elements, and changes nothing until it has all its
 // operands. A small call is little more than this, so it tries each link itself
 // before it calls what waits.
@@ -146,6 +156,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 			}
 			continue
 		}
+		o.aim(c, chunk)
 		if dsts[i], err = o.peer.link.Reserve(bytes); dsts[i] == nil {
 			if dsts[i], err = r.awaitRoom(o.peer, o.peer.link, bytes, err); err != nil {
 				return err
@@ -213,7 +224,8 @@ func (r *HostRoute) publish(s *hostStep, dsts, srcs [][]byte) error {
 // streamStep does a plain copy between memory and a socket without a slot.
 func (r *HostRoute) streamStep(c *HostCall, s *hostStep, chunk, bytes int) (err error) {
 	if src, dst := &s.srcs[0], &s.dsts[0]; src.peer == nil {
-		if err = r.send(dst.peer, src.memory(c, chunk, bytes)); err == nil {
+		dst.aim(c, chunk)
+		if err = r.send(dst.peer, src.memory(c, chunk, bytes), s.kind == plan.Lend); err == nil {
 			dst.peer.Written += uint64(bytes)
 		}
 	} else if err = r.receive(src.peer, dst.memory(c, chunk, bytes)); err == nil {

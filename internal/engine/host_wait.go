@@ -70,7 +70,10 @@ func (r *HostRoute) retry(p *hostPeer, e transport.Event, try func() (bool, erro
 	}
 }
 
-func (r *HostRoute) send(p *hostPeer, msg []byte) error {
+func (r *HostRoute) send(p *hostPeer, msg []byte, lend bool) error {
+	if lend && p.nic != nil {
+		return r.retry(p, transport.Room, func() (bool, error) { return p.nic.Lend(r.tag, msg) })
+	}
 	return r.retry(p, transport.Room, func() (bool, error) { return p.stream.Send(r.tag, msg) })
 }
 
