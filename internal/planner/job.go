@@ -20,12 +20,14 @@ type Member struct {
 	Nonce                  uint64 // tells apart the jobs of one process
 	NamesDevice            bool   // it chose its GPU before joining
 	CPUs                   unix.CPUSet
-	Transports             config.Transports
-	Algorithms             [config.Collectives]config.Algorithms
-	Protocols              [config.Collectives]config.Protocols
-	Hierarchy              config.Hierarchy
-	Overlaid               bool // the rank plays a GPU of GOCCL_TOPO_OVERLAY
-	Reproducible           bool // the rank asks for reductions in rank order
+	// RDMABytes is what the links of the rank's process may register, or 0 if it has no RDMA.
+	RDMABytes    int64
+	Transports   config.Transports
+	Algorithms   [config.Collectives]config.Algorithms
+	Protocols    [config.Collectives]config.Protocols
+	Hierarchy    config.Hierarchy
+	Overlaid     bool // the rank plays a GPU of GOCCL_TOPO_OVERLAY
+	Reproducible bool // the rank asks for reductions in rank order
 	Rules
 }
 
@@ -60,6 +62,8 @@ type Job struct {
 
 	onlyFlat, onlyLayered bool
 	rdma                  bool    // only in predictions: hosts are joined as their NICs allow
+	allRDMA               bool    // every rank has it
+	rdmaBytes             int64   // the least that a rank with RDMA may register
 	places                []place // by rank
 	processes             int
 	crowding              map[uint64]float64 // ranks per core, by machine
@@ -76,7 +80,7 @@ func NewJob(members []Member) (*Job, error) {
 		Members: members, crowding: map[uint64]float64{}, Overlaid: members[0].Overlaid,
 		Transports: config.AllTransports, Algorithms: members[0].Algorithms, Protocols: members[0].Protocols,
 	}
-	hosts, processes, cpus := map[uint64]int{}, map[uint64]bool{}, map[uint64]*unix.CPUSet{}
+	hosts, processes, cpus := map[uint64]int{}, map[uint64]int{}, map[uint64]*unix.CPUSet{}
 	for rank := range members {
 		m := &members[rank]
 		j.Transports, j.Reproducible = j.Transports&m.Transports, j.Reproducible || m.Reproducible
@@ -92,7 +96,7 @@ func NewJob(members []Member) (*Job, error) {
 		j.onlyFlat, j.onlyLayered = j.onlyFlat || m.Hierarchy == config.Flat, j.onlyLayered || m.Hierarchy == config.Layered
 		j.places = append(j.places, place{hosts[m.Host], len(j.Hosts[hosts[m.Host]])})
 		j.Hosts[hosts[m.Host]] = append(j.Hosts[hosts[m.Host]], rank)
-		processes[m.Process] = true
+		processes[m.Process]++
 		if cpus[m.Machine] == nil {
 			cpus[m.Machine] = new(unix.CPUSet)
 		}
@@ -105,6 +109,7 @@ func NewJob(members []Member) (*Job, error) {
 		j.crowding[machine] /= float64(max(1, set.Count()))
 	}
 	j.processes = len(processes)
+	j.shareRDMA(processes)
 	if slices.Contains(j.Algorithms[:], 0) {
 		return nil, errors.New("the ranks' NCCL_ALGO settings have no algorithm in common")
 	}
@@ -133,13 +138,15 @@ func (j *Job) Expected(a, b int, device bool) config.Transports {
 		return config.P2P
 	case x.Host == y.Host && allowed.Has(config.SHM):
 		return config.SHM
+	case allowed.Has(config.IB) && x.RDMABytes > 0 && y.RDMABytes > 0:
+		return config.IB
 	}
 	return allowed & config.TCP
 }
 
 // CarriesHostMemory reports whether the settings leave a host link for every pair.
 func (j *Job) CarriesHostMemory() bool {
-	return j.Size() == 1 || j.Transports.Has(config.TCP) ||
+	return j.Size() == 1 || j.Transports.Has(config.TCP) || j.allRDMA ||
 		len(j.Hosts) == 1 && (j.Transports.Has(config.SHM) || j.Transports.Has(config.P2P) && j.processes == 1)
 }
 

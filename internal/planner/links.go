@@ -61,9 +61,9 @@ func (f *fabric) remote(a, b int) bool { return f.places[a].host != f.places[b].
 func (f *fabric) layout(rank int) *Layout { return f.wiring[f.places[rank].host] }
 
 // path returns the way between the GPUs of two ranks on one host, if it is known
-// and no socket stands in for it.
+// and no network stands in for it.
 func (f *fabric) path(a, b int) (_ topo.Path, ok bool) {
-	if f.remote(a, b) || f.Expected(a, b, f.device) == config.TCP {
+	if f.remote(a, b) || f.networked(a, b) {
 		return topo.Path{}, false
 	}
 	return f.layout(a).path(f.places[a].seat, f.places[b].seat)
@@ -72,7 +72,7 @@ func (f *fabric) path(a, b int) (_ topo.Path, ok bool) {
 // ports returns the RDMA ports over which a rank reaches other hosts, or nil if
 // it uses sockets.
 func (f *fabric) ports(rank int) []*topo.NIC {
-	if l := f.layout(rank); f.rdma && l.wired() {
+	if l := f.layout(rank); (f.rdma || f.allRDMA) && l.wired() {
 		if nics := l.machine.NearestNICs(l.gpus[f.places[rank].seat]); len(nics) > 0 && nics[0].RDMA {
 			return nics
 		}
@@ -153,6 +153,9 @@ func (f *fabric) crossings(rank int, flow plan.Flow, ring bool) []crossing {
 	switch {
 	case f.Members[rank].Machine == f.Members[flow.Peer].Machine:
 		return nil
+	case ports == nil && f.Expected(rank, flow.Peer, f.device) == config.IB:
+		_, total := l.rdmaRates()
+		return []crossing{{wire{nil, flow.Out}, 1 / total}}
 	case ports == nil:
 		return []crossing{{wire{nil, flow.Out}, 1 / l.lineRate()}}
 	case ring && flow.Out:

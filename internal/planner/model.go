@@ -44,7 +44,7 @@ type scratch struct{ budget, transferBudget, fusionBytes int }
 
 // A rank has 64 MiB of device scratch, and as much on the host. There the host's
 // own share leaves 40 MiB for device links that are staged, or for both
-// directions of those that are relayed over tcp.
+// directions of those that are relayed over ib or tcp.
 var (
 	hostScratch    = scratch{16 << 20, 6 << 20, 2 << 20}
 	deviceScratch  = scratch{40 << 20, 20 << 20, 4 << 20}
@@ -96,7 +96,7 @@ func newFabric(j *Job, w Wiring, device bool) fabric {
 // ForHost returns the planner for host memory.
 func ForHost(j *Job, w Wiring) *Planner {
 	m := model{
-		fabric: newFabric(j, w, false), scratch: hostScratch, maxChannels: ring.MaxRings,
+		fabric: newFabric(j, w, false), scratch: j.registrable(hostScratch, 2), maxChannels: ring.MaxRings,
 		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk,
 	}
 	if j.processes == 1 && j.Transports.Has(config.P2P) {
@@ -123,8 +123,8 @@ func (f *fabric) hostRates(rank int) plan.Rates {
 	r.Link = func(peer int) plan.LinkRate {
 		link, known := f.known(rank, peer)
 		if !known {
-			if link = memoryLink; f.Expected(rank, peer, false) == config.TCP {
-				link = f.socket(rank, peer)
+			if link = memoryLink; f.networked(rank, peer) {
+				link = f.network(rank, peer)
 			}
 		}
 		link.Mapped = !f.Overlaid && f.Expected(rank, peer, false) != config.TCP
@@ -171,7 +171,7 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
 	}
 	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
-		m.scratch = relayedScratch
+		m.scratch = j.registrable(relayedScratch, 4) // half is the host's, and there are two directions
 	} else if m.staged() {
 		m.scratch = stagedScratch
 	}
@@ -223,7 +223,7 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 		case expected == config.SHM:
 			link = stagedLink(tenants)
 		default:
-			link = f.socket(rank, peer)
+			link = f.network(rank, peer)
 			link.Latency += relayLatency
 		}
 		link.Mapped = expected == config.P2P && protocol == bulk && !gated &&
