@@ -14,6 +14,7 @@ import (
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/internal/spin"
+	"github.com/goccl/goccl/transport/ib"
 )
 
 // Comm is one rank's membership of a job. It takes one call at a time: a second
@@ -25,6 +26,7 @@ type Comm struct {
 	plane      *control.Plane
 	job        *planner.Job
 	topology   topology
+	rdma       *ib.Transport
 
 	// busy is held for a call, and by Close for good. It guards host and gpu.
 	busy    atomic.Uint32

@@ -54,8 +54,8 @@ func TestEnvironmentForcesTransportAndAlgorithm(t *testing.T) {
 
 func TestForcedTransportFailsWithTheReason(t *testing.T) {
 	for env, reasons := range map[string][]string{
-		"GOCCL_TRANSPORT=ib": {"no RDMA", "ruled out by GOCCL_TRANSPORT"},
-		"NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=IB": {"no RDMA", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_NET"},
+		"GOCCL_TRANSPORT=ib NCCL_IB_HCA=none":                                {"ib: ruled out by", "ruled out by GOCCL_TRANSPORT"},
+		"NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=IB NCCL_IB_HCA=none": {"ib: ruled out by", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_NET"},
 	} {
 		t.Run(env, func(t *testing.T) {
 			setenv(t, env)

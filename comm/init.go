@@ -16,6 +16,7 @@ import (
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport"
+	"github.com/goccl/goccl/transport/ib"
 	"github.com/goccl/goccl/transport/p2p"
 	"github.com/goccl/goccl/transport/shm"
 	"github.com/goccl/goccl/transport/tcp"
@@ -127,9 +128,12 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 	c.gpu.comm, c.gpu.ready, c.host.ready, c.departed.all = c, make(chan struct{}), make(chan struct{}), map[int]bool{}
 	c.lastCall.Store(math.MaxUint64)
 	c.engines.Life, c.endLife = context.WithCancel(context.Background())
+	c.rdma = ib.New(o.config, c.log)
+	self := describeSelf(o.config, device)
+	self.RDMABytes = c.rdma.LinkBytes()
 	plane, err := control.Join(ctx, control.Config{
 		Rank: rank, Size: size, Secret: id.secret[:], Address: id.address, Silence: o.config.Silence, Log: c.log,
-		Interface: interfaceFilter(o), Card: hostmem.AsBytes([]planner.Member{describeSelf(o.config, device)}),
+		Interface: interfaceFilter(o), Card: hostmem.AsBytes([]planner.Member{self}),
 		Answer: c.answer, Failed: c.heardFailure, Left: c.heardDeparture,
 	})
 	if err != nil {
@@ -198,7 +202,7 @@ func (c *Comm) start() {
 	c.engines.Self, c.engines.Size, c.engines.Summon = c.rank, c.size, c.summon
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{
-		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, tcp.Transport{}}, Config: c.config, Log: c.log,
+		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
 	}
 	c.engines.Pair = func(peer int, topic string) *transport.Pair {
 		other := &c.job.Members[peer]

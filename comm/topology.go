@@ -38,10 +38,13 @@ func survey(cfg *config.Config) (t topology, err error) {
 // agreeOnHosts ends joining. On one host all memory is alike, and ranks need not talk.
 func (c *Comm) agreeOnHosts(ctx context.Context) (err error) {
 	t := &c.topology
+	if err := c.placeRDMA(); err != nil {
+		return err
+	}
 	if len(c.job.Hosts) == 1 && !c.job.Overlaid {
 		return c.dump(t.machine.XML)
 	}
-	view := planner.View{XML: string(t.machine.XML()), Seat: planner.Seat{NUMA: c.ownNode()}}
+	view := planner.View{XML: string(t.machine.XML()), Seat: planner.Seat{NUMA: c.nodeOf(c.rank)}}
 	if c.job.Overlaid {
 		host, seat := c.job.Place(c.rank)
 		if ranks, gpus := len(c.job.Hosts[host]), len(t.machine.GPUs); ranks > gpus {
@@ -53,9 +56,23 @@ func (c *Comm) agreeOnHosts(ctx context.Context) (err error) {
 	return err
 }
 
-// ownNode returns the NUMA node that the rank is confined to, or -1.
-func (c *Comm) ownNode() int {
-	cpus := &c.job.Members[c.rank].CPUs
+// placeRDMA divides the nearest NICs among the host's ranks on our NUMA node.
+func (c *Comm) placeRDMA() error {
+	if c.rdma.LinkBytes() > 0 && !c.job.Overlaid {
+		host, _ := c.job.Place(c.rank)
+		node := c.nodeOf(c.rank)
+		rivals := slices.DeleteFunc(slices.Clone(c.job.Hosts[host]), func(rank int) bool { return c.nodeOf(rank) != node })
+		c.rdma.PlaceHost(c.topology.machine, node, slices.Index(rivals, c.rank), len(rivals))
+	}
+	if len(c.job.Hosts) == 1 {
+		return nil
+	}
+	return c.rdma.CheckFilter()
+}
+
+// nodeOf returns the NUMA node that a rank of our host is confined to, or -1.
+func (c *Comm) nodeOf(rank int) int {
+	cpus := &c.job.Members[rank].CPUs
 	for _, node := range c.topology.machine.NUMANodes {
 		outside := *cpus
 		for _, cpu := range node.CPUs {
@@ -85,6 +102,7 @@ func (c *Comm) agreeOnGPUs(ctx context.Context, own *cuda.Device, gpus []planner
 	if err != nil {
 		return nil, hostmem.FirstTouch, err
 	}
+	c.rdma.PlaceGPU(m, g)
 	view, node := planner.View{XML: string(m.XML()), Seat: planner.Seat{NUMA: g.NUMA().Number}}, hostmem.OnNode(g.NUMA().Number)
 	switch {
 	case c.job.Overlaid:
