@@ -30,6 +30,7 @@ type gpuSide struct {
 	// skipped sums up the calls that had no elements, and is part of every tag.
 	skipped uint64
 
+	legs      legCache
 	transfers []engine.DeviceTransfer
 	pieces    []gpu.Piece
 	scratch   *devmem.Region // for fusion
@@ -162,7 +163,7 @@ func (g *gpuSide) launch(ctx context.Context, sig *signature, counts []int, dst,
 		}
 		return nil
 	}
-	device, p := g.engine.Load(), g.calls.place(sig)
+	device, p := g.engine.Load(), &g.calls[sig.place()]
 	if p.sig != *sig {
 		p.sig = signature{}
 		choice, call := choose(g.planner, sig, counts, &p.bounds)
@@ -214,16 +215,16 @@ func (g *gpuSide) fused(ctx context.Context, calls []Call, sig *signature) (err 
 	return g.launch(ctx, sig, nil, &scratch, &scratch, g.pieces)
 }
 
-func (g *gpuSide) transfer(peer int, dst, src Buffer, sig *signature) {
-	g.comm.eachLeg(g.planner, peer, src, sig, func(t engine.Transfer, lanes int, token bool) {
-		leg := engine.DeviceTransfer{Transfer: t, Lanes: lanes}
-		if token {
-			leg.Dst.Ptr, leg.Src.Ptr = g.engine.Load().Tokens()
+func (g *gpuSide) transfer(peer int, dst, src *Buffer, sig *signature) {
+	for _, leg := range g.legs.of(g.planner, sig, peer == g.comm.rank) {
+		t := engine.DeviceTransfer{Transfer: engine.Transfer{Peer: peer, Send: src.Type() != 0, Call: leg.Call}, Lanes: leg.lanes}
+		if leg.token {
+			t.Dst.Ptr, t.Src.Ptr = g.engine.Load().Tokens()
 		} else {
-			leg.Dst, leg.Src = g.allocations.memory(&dst), g.allocations.memory(&src)
+			t.Dst, t.Src = g.allocations.memory(dst), g.allocations.memory(src)
 		}
-		g.transfers = append(g.transfers, leg)
-	})
+		g.transfers = append(g.transfers, t)
+	}
 }
 
 func (g *gpuSide) flush(ctx context.Context) error {

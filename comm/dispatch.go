@@ -10,6 +10,7 @@ import (
 type batch struct {
 	calls []Call
 	sigs  []signature
+	parts [3]Buffer
 }
 
 func (b *batch) forget() {
@@ -113,7 +114,7 @@ func (c *Comm) pairOwnTransfers(b *batch) error {
 type side interface {
 	// transfer adds a transfer to those that flush does together. It has both
 	// buffers if the peer is this rank.
-	transfer(peer int, dst, src Buffer, sig *signature)
+	transfer(peer int, dst, src *Buffer, sig *signature)
 	flush(ctx context.Context) error
 	collective(ctx context.Context, k *Call, sig *signature) error
 	// fused does AllReduces as one, packed into scratch.
@@ -127,7 +128,7 @@ func (c *Comm) run(ctx context.Context, s side, b *batch) error {
 	}
 	for i := range b.calls {
 		if k := &b.calls[i]; k.kind == kindRecv || k.kind == kindSend && k.rank != c.rank {
-			s.transfer(k.rank, k.dst, k.src, &b.sigs[i])
+			s.transfer(k.rank, &k.dst, &k.src, &b.sigs[i])
 		}
 	}
 	err := s.flush(ctx)
@@ -156,17 +157,20 @@ func (c *Comm) exchange(ctx context.Context, s side, k *Call, sig *signature) er
 		return err
 	}
 	c.unchecked.Store(seq)
+	// On the stack they would escape through the interface.
+	dst, src, none := &c.batch.parts[0], &c.batch.parts[1], &c.batch.parts[2]
+	defer clear(c.batch.parts[:])
 	dstAt, srcAt := 0, 0
 	for peer := range c.size {
-		dst, src := k.dst.Range(dstAt, dstAt+k.counts[peer]), k.src.Range(srcAt, srcAt+k.srcCounts[peer])
+		*dst, *src = k.dst.Range(dstAt, dstAt+k.counts[peer]), k.src.Range(srcAt, srcAt+k.srcCounts[peer])
 		dstAt, srcAt = dstAt+dst.count, srcAt+src.count
 		if sig.Count = int64(dst.count); peer == c.rank {
 			s.transfer(peer, dst, src, sig)
 			continue
 		}
-		s.transfer(peer, dst, Buffer{}, sig)
+		s.transfer(peer, dst, none, sig)
 		sig.Count = int64(src.count)
-		s.transfer(peer, Buffer{}, src, sig)
+		s.transfer(peer, none, src, sig)
 	}
 	return s.flush(ctx)
 }

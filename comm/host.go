@@ -11,6 +11,7 @@ import (
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport"
 )
 
@@ -23,6 +24,7 @@ type hostSide struct {
 	routes  map[*planner.Option]*engine.HostRoute
 	calls   *callCache[engine.HostCall]
 
+	legs      legCache
 	transfers []engine.HostTransfer
 	// scratch is for fusion. Peers can map it, so packing is the only copy.
 	scratch []byte
@@ -58,14 +60,14 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 	case sig.Count == 0:
 		dst, src = h.tokens[0][:], h.tokens[1][:]
 	case sig.Kind != kindAllReduce: // it may end before some ranks have begun it
-		c.unchecked.Store(seq)
+		spin.Publish64(&c.unchecked, seq)
 	case c.size == 1 && k.dst == k.src && sig.Op.Kind() != Scaled:
 		return nil
 	}
 	if h.calls == nil {
 		h.calls = new(callCache[engine.HostCall])
 	}
-	p := h.calls.place(sig)
+	p := &h.calls[sig.place()]
 	if p.sig != *sig {
 		p.sig = signature{}
 		choice, call := choose(h.planner(), sig, k.counts, &p.bounds)
@@ -111,24 +113,29 @@ func (h *hostSide) fused(ctx context.Context, calls []Call, sig *signature) (err
 	return nil
 }
 
-func (h *hostSide) transfer(peer int, dst, src Buffer, sig *signature) {
-	h.comm.eachLeg(h.planner(), peer, src, sig, func(t engine.Transfer, _ int, token bool) {
-		leg := engine.HostTransfer{Transfer: t, Dst: dst.bytes(), Src: src.bytes()}
-		if token {
-			leg.Dst, leg.Src = h.tokens[0][:], h.tokens[1][:]
+func (h *hostSide) transfer(peer int, dst, src *Buffer, sig *signature) {
+	legs := h.legs.of(h.planner(), sig, peer == h.comm.rank)
+	for i := range legs {
+		h.transfers = slices.Grow(h.transfers, 1)[:len(h.transfers)+1]
+		t := &h.transfers[len(h.transfers)-1]
+		t.Peer, t.Send, t.Call, t.Dst, t.Src = peer, src.Type() != 0, legs[i].Call, dst.bytes(), src.bytes()
+		if legs[i].token {
+			t.Dst, t.Src = h.tokens[0][:], h.tokens[1][:]
 		}
-		h.transfers = append(h.transfers, leg)
-	})
+	}
 }
 
 func (h *hostSide) flush(ctx context.Context) error {
 	if len(h.transfers) == 0 {
 		return nil
 	}
-	h.comm.transfers.Add(1)
+	count := &h.comm.transfers
+	spin.Publish64(count, count.Load()+1)
 	err := h.engine.Transfer(ctx, h.transfers)
-	h.comm.transfers.Add(1)
-	clear(h.transfers)
+	spin.Publish64(count, count.Load()+1)
+	for i := range h.transfers {
+		h.transfers[i].Dst, h.transfers[i].Src = nil, nil
+	}
 	h.transfers = h.transfers[:0]
 	return err
 }

@@ -16,9 +16,10 @@ type prepared[C engine.HostCall | engine.DeviceCall] struct {
 // callCache keeps each call in the one place that its signature allows.
 type callCache[C engine.HostCall | engine.DeviceCall] [256]prepared[C]
 
-func (cache *callCache[C]) place(sig *signature) *prepared[C] {
-	key := uint64(sig.Count)<<16 + uint64(sig.Root)<<40 + uint64(sig.Kind)<<8 + uint64(sig.Type) + uint64(sig.Op)<<12 + sig.Detail
-	return &cache[key*0x9e3779b97f4a7c15>>56]
+// place is a quick hash, for caches.
+func (s *signature) place() uint8 {
+	key := uint64(s.Count)<<16 + uint64(s.Root)<<40 + uint64(s.Kind)<<8 + uint64(s.Type) + uint64(s.Op)<<12 + s.Detail
+	return uint8(key * 0x9e3779b97f4a7c15 >> 56)
 }
 
 var unsignedOfSize = [...]DataType{1: kernels.Uint8, 2: kernels.Uint16, 4: kernels.Uint32, 8: kernels.Uint64}

@@ -9,24 +9,41 @@ import (
 	"github.com/goccl/goccl/kernels"
 )
 
-// eachLeg calls add for the one or two transfers of bytes that serve a Send or a Recv.
+// leg is a transfer of bytes, of which one or two serve a Send or a Recv.
 //
 // The first message on the link always bears the signature, so that ends that
 // disagree find out at once. If there is nothing to send, or the ends begin by
 // exchanging offers, that message is a token of one byte.
-func (c *Comm) eachLeg(p *planner.Planner, peer int, src Buffer, sig *signature, add func(t engine.Transfer, lanes int, token bool)) {
-	leg := func(choice planner.Choice, token bool) {
-		call := engine.Call{Tag: sig.hash(), Type: kernels.Uint8, Op: Sum, Shape: choice.Shape, Expose: choice.Expose}
-		add(engine.Transfer{Peer: peer, Send: src.Type() != 0, Call: call}, choice.Lanes, token)
+type leg struct {
+	engine.Call
+	lanes int
+	token bool
+}
+
+// legCache keeps the legs of recent transfers.
+type legCache [16]struct {
+	sig  signature
+	legs [2]leg // the token and the body
+}
+
+func (cache *legCache) of(p *planner.Planner, sig *signature, toSelf bool) []leg {
+	entry := &cache[int(sig.place())%len(cache)]
+	if entry.sig != *sig {
+		entry.sig = *sig
+		for i, bytes := range [...]int{1, max(1, int(sig.Count)*sig.Type.Size())} {
+			choice := p.Transfer(bytes, 1)
+			call := engine.Call{Tag: sig.hash(), Type: kernels.Uint8, Op: Sum, Shape: choice.Shape, Expose: choice.Expose}
+			entry.legs[i] = leg{call, choice.Lanes, i == 0}
+		}
 	}
-	bytes := int(sig.Count) * sig.Type.Size()
-	body := p.Transfer(max(1, bytes), 1)
-	if peer != c.rank && (bytes == 0 || body.Expose) {
-		leg(p.Transfer(1, 1), true)
+	first, end := 1, 2
+	if sig.Count == 0 {
+		end = 1
 	}
-	if bytes > 0 {
-		leg(body, false)
+	if !toSelf && (sig.Count == 0 || entry.legs[1].Expose) {
+		first = 0
 	}
+	return entry.legs[first:end]
 }
 
 // A summons asks a rank to connect to the sender for transfers: a byte for the

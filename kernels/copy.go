@@ -8,7 +8,7 @@ const fusedCopyBytes = 8 << 10
 // the hint of [Pass.Streamed]. Copy does not allocate.
 func Copy(dsts [][]byte, src []byte, streamed int) {
 	if len(dsts) == 1 && len(src) <= len(dsts[0]) && (len(src) < fusedCopyBytes || streamed <= 0 && len(src) <= pieceBytes) {
-		copy(dsts[0], src)
+		move(dsts[0][:len(src)], src)
 		return
 	}
 	for _, dst := range dsts {

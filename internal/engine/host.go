@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 
 	"github.com/goccl/goccl/kernels"
@@ -26,7 +27,8 @@ type side [3][]byte
 
 type hostPeer struct {
 	Traffic
-	link   transport.Link
+	link   transport.Queue
+	closer io.Closer
 	stream transport.Stream // or nil
 	nic    transport.Direct // or nil
 	// These are set for a transport.Mapper.
@@ -58,7 +60,7 @@ type HostRoute struct {
 	partners []hostPartner // mappers, or none
 	stream   bool
 	pass     kernels.Pass
-	// With polling, a wait returns errBlocked, and the call can be resumed.
+	// With polling, a wait and the end of a round return errBlocked, and the call can be resumed.
 	polling bool
 	progress
 }
@@ -66,6 +68,8 @@ type HostRoute struct {
 type hostPartner struct {
 	*hostPeer
 	lends [3]bool
+	// Offers go only the ways in which the plan could use a loan.
+	offers, accepts bool
 }
 
 // progress is how far a call has come.
@@ -133,7 +137,7 @@ func (h *Host) newRoute(p *plan.Plan, peer func(rank int) *hostPeer) *HostRoute 
 	}
 	for _, partner := range partners(slices.Concat(p.Channels...)) {
 		if peer(partner.peer).mapper != nil {
-			r.mappers = append(r.mappers, hostPartner{peer(partner.peer), partner.lends})
+			r.mappers = append(r.mappers, hostPartner{peer(partner.peer), partner.lends, partner.lends != [3]bool{}, partner.borrows != [3]bool{}})
 		} else if nic := peer(partner.peer).nic; nic != nil && partner.lends[plan.Output] {
 			r.landers = append(r.landers, nic)
 		}
@@ -157,7 +161,7 @@ func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes in
 	if err != nil {
 		return nil, err
 	}
-	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: kind}, link: link}
+	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: kind}, link: link, closer: link}
 	peer.stream, _ = link.(transport.Stream)
 	peer.nic, _ = link.(transport.Direct)
 	if mapper, ok := link.(transport.Mapper); ok {
@@ -210,10 +214,10 @@ func (h *Host) Traffic() []Traffic {
 func (h *Host) Close() error {
 	var err error
 	for _, peer := range h.peers {
-		err = errors.Join(err, peer.link.Close())
+		err = errors.Join(err, peer.closer.Close())
 	}
 	for _, peer := range h.transfers.duplexes.close() {
-		err = errors.Join(err, peer.link.Close())
+		err = errors.Join(err, peer.closer.Close())
 	}
 	clear(h.peers)
 	return err

@@ -14,6 +14,9 @@ import (
 func (r *HostRoute) offer() error {
 	for ; r.offered < len(r.partners); r.offered++ {
 		p := &r.partners[r.offered]
+		if !p.offers {
+			continue
+		}
 		offer, err := r.reserve(p.hostPeer, p.signals, transport.OfferBytes)
 		if err != nil {
 			return err
@@ -39,6 +42,9 @@ func (r *HostRoute) lendable(p *hostPartner, b plan.Buffer) []byte {
 func (r *HostRoute) accept() error {
 	for ; r.accepted < len(r.partners); r.accepted++ {
 		p := &r.partners[r.accepted]
+		if !p.accepts {
+			continue
+		}
 		offer, err := r.peek(p.hostPeer, p.signals, transport.OfferBytes)
 		if err != nil {
 			return err

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	"github.com/goccl/goccl/internal/spin"
@@ -18,7 +17,7 @@ type HostTransfer struct {
 
 type hostTransfers struct {
 	duplexes duplexes[hostPeer]
-	lines    map[int]*[2]hostLine // by peer and direction
+	lines    []*[2]hostLine // by peer and direction
 	active   []*hostLine
 }
 
@@ -26,7 +25,7 @@ type hostTransfers struct {
 type hostLine struct {
 	route *HostRoute
 	peer  int
-	queue []*HostTransfer
+	queue []*HostTransfer // into the caller's list
 	next  int
 	call  HostCall
 }
@@ -36,25 +35,28 @@ func (h *Host) Summoned(peer int) { h.transfers.duplexes.start(peer, false) }
 
 func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error {
 	t := &h.transfers
-	missing := func(x HostTransfer) bool { return x.Peer != h.Self && t.lines[x.Peer] == nil }
-	if !slices.ContainsFunc(list, missing) {
-		return nil
-	}
 	if t.lines == nil {
-		t.lines = map[int]*[2]hostLine{}
+		t.lines = make([]*[2]hostLine, h.Size)
 	}
-	for _, x := range list {
-		if missing(x) {
-			t.duplexes.start(x.Peer, true)
+	missing := func(x *HostTransfer) bool { return x.Peer != h.Self && t.lines[x.Peer] == nil }
+	for i := range list {
+		if missing(&list[i]) {
+			t.duplexes.start(list[i].Peer, true)
 		}
 	}
-	for _, x := range list {
+	for i := range list {
+		x := &list[i]
 		if !missing(x) {
 			continue
 		}
 		links, err := t.duplexes.await(ctx, x.Peer)
 		if err != nil {
 			return err
+		}
+		// A queue in memory is fastest where it carries both directions. Only the
+		// offers of the two need to be kept apart.
+		if upward, downward := links[word(h.Self < x.Peer)], links[word(h.Self > x.Peer)]; upward.mapper != nil && downward.mapper != nil {
+			downward.link = upward.link
 		}
 		lines := new([2]hostLine)
 		for direction, p := range []*plan.Plan{inbound: plan.Recv(x.Peer), outbound: plan.Send(x.Peer)} {
@@ -106,7 +108,7 @@ func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
 			err := line.resume(ctx, len(t.active) > 1 || !copied)
 			if err == nil {
 				t.active, i = slices.Delete(t.active, i, i+1), i-1
-			} else if !errors.Is(err, errBlocked) {
+			} else if err != errBlocked { //nolint:errorlint // it is never wrapped, and this is hot
 				return err
 			}
 			moved = moved || err == nil || line.route.progress != before || line.next != next
@@ -129,7 +131,9 @@ func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
 
 func (l *hostLine) start(ctx context.Context) {
 	x := l.queue[l.next]
-	l.call = l.route.Prepare(x.Call)
+	if l.call.Tag != x.Tag || l.call.Shape.Count != x.Shape.Count {
+		l.call = l.route.Prepare(x.Call)
+	}
 	l.route.start(ctx, &l.call, x.Tag, x.Dst, x.Src)
 }
 
@@ -147,6 +151,5 @@ func (l *hostLine) resume(ctx context.Context, polling bool) error {
 }
 
 func (l *hostLine) reset() {
-	clear(l.queue)
 	l.queue, l.next = l.queue[:0], 0
 }
