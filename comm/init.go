@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/netip"
 	"runtime"
 	"slices"
 	"sync"
@@ -133,7 +132,7 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 	self.RDMABytes = c.rdma.LinkBytes()
 	plane, err := control.Join(ctx, control.Config{
 		Rank: rank, Size: size, Secret: id.secret[:], Address: id.address, Silence: o.config.Silence, Log: c.log,
-		Interface: interfaceFilter(o), Card: hostmem.AsBytes([]planner.Member{self}),
+		Interfaces: o.config.Interfaces, Sockets: o.config.Sockets, Card: hostmem.AsBytes([]planner.Member{self}),
 		Answer: c.answer, Failed: c.heardFailure, Left: c.heardDeparture,
 	})
 	if err != nil {
@@ -172,13 +171,6 @@ func (c *Comm) finishJoining(ctx context.Context) error {
 	return c.startDevice(ctx)
 }
 
-func interfaceFilter(o *options) func(string, netip.Addr) bool {
-	if !o.config.Interfaces.Set() {
-		return nil
-	}
-	return func(name string, _ netip.Addr) bool { return o.config.Interfaces.Match(name, 0) }
-}
-
 // unpack reads one fixed-size record from each rank.
 func unpack[T planner.Member | planner.GPU](cards [][]byte) ([]T, error) {
 	records := make([]T, len(cards))
@@ -208,7 +200,7 @@ func (c *Comm) start() {
 		other := &c.job.Members[peer]
 		return &transport.Pair{
 			Rank: c.rank, Peer: peer, SameHost: other.Host == self.Host, SameProcess: other.Process == self.Process,
-			Addrs: c.plane.Addrs(), Post: c.plane, Topic: topic,
+			Addrs: c.plane.Addrs(), Sockets: c.config.Sockets, Post: c.plane, Topic: topic,
 		}
 	}
 	c.host.start(c)

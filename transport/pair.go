@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+
+	"github.com/goccl/goccl/internal/config"
 )
 
 // Post delivers set-up messages between ranks, in order within a topic.
@@ -20,7 +22,9 @@ type Pair struct {
 	SameHost, SameProcess bool
 	// Addrs are where the peer may reach us.
 	Addrs []netip.Addr
-	Post  Post
+	// Sockets is what this end asks of TCP. The end that asks for more prevails.
+	Sockets config.Sockets
+	Post    Post
 	// Topic is the same at both ends, and differs from link to link.
 	Topic string
 }

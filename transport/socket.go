@@ -1,173 +1,239 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/subtle"
 	"errors"
 	"fmt"
-	"io"
 	"net"
-	"net/netip"
+	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
-// invitation is how the leading end can be reached. It travels over the
-// control plane, so the two random words prove job and rank, once.
+// invitation is how the leading end can be reached, and what it asks for.
 type invitation struct {
-	Addresses    []string
-	Knock, Reply string
+	Addresses []string
+	Key       linkKey
+	Sockets   int
+	Encrypt   bool
 }
 
-// stagger is the head start that each address gets over the next.
-const stagger = 200 * time.Millisecond
+const (
+	// stagger is the head start that each address gets over the next.
+	stagger = 200 * time.Millisecond
+	// dialLimit gives up on an address that drops packets, within attemptLimit.
+	dialLimit = 10 * time.Second
+	// socketsBetweenHosts is the default. Clouds cap a flow at 5 to 10 Gb/s, and four
+	// such flows carry what one core can feed.
+	socketsBetweenHosts = 4
+)
 
-// TCP connects the pair over the first of the leader's addresses that answers.
-func (p *Pair) TCP(ctx context.Context) (*net.TCPConn, error) {
-	var addresses []string
-	for _, addr := range p.Addrs {
-		addresses = append(addresses, netip.AddrPortFrom(addr, 0).String())
+// Bundle is the sockets of one link, in the same order at both ends.
+type Bundle struct {
+	Conns []net.Conn
+	// Secret is set if either end wants the link encrypted. Only the two ends have it.
+	Secret []byte
+}
+
+// Close closes every socket.
+func (b *Bundle) Close() (err error) {
+	for _, conn := range b.Conns {
+		if conn != nil {
+			err = errors.Join(err, conn.Close())
+		}
 	}
-	conn, err := p.socket(ctx, "tcp", addresses)
+	return err
+}
+
+func newBundle(key linkKey, t terms) *Bundle {
+	b := &Bundle{Conns: make([]net.Conn, t.count)}
+	if t.encrypt {
+		b.Secret = key.mac("secret")
+	}
+	return b
+}
+
+// TCP connects the pair over the first of the leader's addresses that proves to be
+// the leader, with as many *net.TCPConn as either end wants.
+func (p *Pair) TCP(ctx context.Context) (*Bundle, error) {
+	if !p.Leads() {
+		return p.dial(ctx, "tcp")
+	}
+	var places []place
+	for _, addr := range p.Addrs {
+		places = append(places, place{"tcp", addr.String(), p.Sockets.Ports})
+	}
+	return p.listen(ctx, places)
+}
+
+// PlainTCP is TCP with one socket, for a transport that GOCCL_ENCRYPT rules out.
+func (p *Pair) PlainTCP(ctx context.Context) (*net.TCPConn, error) {
+	b, err := p.single().TCP(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return conn.(*net.TCPConn), nil
+	return b.Conns[0].(*net.TCPConn), nil
+}
+
+func (p *Pair) single() *Pair {
+	single := *p
+	single.Sockets.Count = 1
+	return &single
 }
 
 // Unix connects the pair over an abstract Unix socket, which leaves no file.
 func (p *Pair) Unix(ctx context.Context) (*FileConn, error) {
-	conn, err := p.socket(ctx, "unixpacket", []string{"@goccl-link-" + rand.Text()})
-	if err != nil {
-		return nil, err
-	}
-	return &FileConn{conn.(*net.UnixConn)}, nil
-}
-
-func (p *Pair) socket(ctx context.Context, network string, addresses []string) (net.Conn, error) {
-	// Whatever is started below ends with this function.
-	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	r := race{ctx: ctx, tasks: &tasks, network: network, winner: make(chan net.Conn)}
+	const network = "unixpacket"
+	var b *Bundle
+	var err error
 	if p.Leads() {
-		return r.listen(p, addresses)
+		b, err = p.single().listen(ctx, []place{{network: network, host: "@goccl-link-" + rand.Text()}})
+	} else {
+		b, err = p.single().dial(ctx, network)
 	}
-	inv, err := hear[invitation](ctx, p)
 	if err != nil {
 		return nil, err
 	}
-	return r.dial(inv)
+	return &FileConn{b.Conns[0].(*net.UnixConn)}, nil
 }
 
-// race runs handshakes side by side, so that a stranger or a dead address
-// delays nothing.
-type race struct {
-	ctx     context.Context
-	tasks   *sync.WaitGroup
-	network string
-	winner  chan net.Conn
-}
-
-func (r *race) listen(p *Pair, addresses []string) (net.Conn, error) {
-	inv := invitation{Knock: rand.Text(), Reply: rand.Text()}
+func (p *Pair) listen(ctx context.Context, places []place) (*Bundle, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	r := &reception{ctx: ctx, key: random(macBytes), arrivals: make(chan arrival)}
+	inv := invitation{Key: r.key, Sockets: p.Sockets.Count, Encrypt: p.Sockets.Encrypt}
 	failures := []error{errors.New("no address to listen on")}
-	for _, address := range addresses {
-		listener, err := new(net.ListenConfig).Listen(r.ctx, r.network, address)
+	for _, at := range places {
+		d, err := r.waitAt(at)
 		if err != nil {
 			failures = append(failures, err)
 			continue
 		}
-		defer listener.Close()
-		inv.Addresses = append(inv.Addresses, listener.Addr().String())
-		r.tasks.Go(func() { r.accept(listener, inv.Knock) })
+		defer r.leave(d)
+		inv.Addresses = append(inv.Addresses, d.listener.Addr().String())
 	}
+	defer cancel() // before leaving, which waits for the handshakes
 	if len(inv.Addresses) == 0 {
 		return nil, errors.Join(failures...)
 	}
-	if err := tell(r.ctx, p, inv); err != nil {
+	if err := tell(ctx, p, inv); err != nil {
 		return nil, err
 	}
-	select {
-	case conn := <-r.winner:
-		if _, err := io.WriteString(conn, inv.Reply); err != nil {
-			conn.Close()
-			return nil, err
-		}
-		return conn, nil
-	case <-r.ctx.Done():
-		return nil, fmt.Errorf("nobody came to %v: %w", inv.Addresses, context.Cause(r.ctx))
-	}
-}
-
-func (r *race) accept(listener net.Listener, knock string) {
-	for {
-		conn, err := listener.Accept()
-		if err != nil {
-			return
-		}
-		r.tasks.Go(func() { _ = r.finish(conn, knock) }) // a stranger is just dropped
-	}
-}
-
-func (r *race) dial(inv invitation) (net.Conn, error) {
-	failed := make(chan error, len(inv.Addresses))
-	next := time.NewTimer(0)
-	defer next.Stop()
-	var failures []error
-	for started := 0; len(failures) < len(inv.Addresses); {
+	b := new(Bundle)
+	for arrived := 0; arrived == 0 || arrived < len(b.Conns); arrived++ {
 		select {
-		case conn := <-r.winner:
-			return conn, nil
-		case err := <-failed:
-			failures = append(failures, err)
-			next.Reset(0)
-		case <-next.C:
-			if started < len(inv.Addresses) {
-				address := inv.Addresses[started]
-				r.tasks.Go(func() {
-					if err := r.knock(address, inv); err != nil {
-						failed <- fmt.Errorf("%s: %w", address, err)
-					}
-				})
-				started++
-				next.Reset(stagger)
+		case a := <-r.arrivals:
+			if arrived == 0 {
+				b = newBundle(r.key, a.terms)
 			}
+			if a.count != len(b.Conns) || b.Conns[a.index] != nil {
+				return nil, errors.Join(fmt.Errorf("rank %d misnumbered its sockets", p.Peer), a.Close(), b.Close())
+			}
+			b.Conns[a.index] = a.Conn
+		case <-ctx.Done():
+			return nil, errors.Join(fmt.Errorf("nobody came to %v: %w", inv.Addresses, context.Cause(ctx)), b.Close())
 		}
 	}
-	return nil, errors.Join(append(failures, errors.New("no address of the peer answered"))...)
+	return b, nil
 }
 
-func (r *race) knock(address string, inv invitation) error {
-	conn, err := new(net.Dialer).DialContext(r.ctx, r.network, address)
+func (p *Pair) dial(ctx context.Context, network string) (*Bundle, error) {
+	inv, err := hear[invitation](ctx, p)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if _, err := io.WriteString(conn, inv.Knock); err != nil {
-		conn.Close()
-		return err
+	first, err := inv.race(ctx, network)
+	if err != nil {
+		return nil, fmt.Errorf("no address of rank %d answered: %w", p.Peer, err)
 	}
-	return r.finish(conn, inv.Reply)
+	agreed := terms{
+		count:   cmp.Or(max(inv.Sockets, p.Sockets.Count), defaultSockets(first)),
+		encrypt: inv.Encrypt || p.Sockets.Encrypt,
+	}
+	b := newBundle(inv.Key, agreed)
+	group, ctx := errgroup.WithContext(ctx)
+	for i := range b.Conns {
+		group.Go(func() (err error) {
+			c := first
+			if i > 0 {
+				if c, err = inv.knock(ctx, network, first.RemoteAddr().String()); err != nil {
+					return fmt.Errorf("socket %d of %d to %s: %w", i+1, agreed.count, first.RemoteAddr(), err)
+				}
+			}
+			b.Conns[i] = c.Conn
+			return c.keep(terms{i, agreed.count, agreed.encrypt})
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, errors.Join(err, b.Close())
+	}
+	return b, nil
 }
 
-// finish hands conn over as the winner if it says the word, or else closes it.
-func (r *race) finish(conn net.Conn, word string) error {
-	stop := context.AfterFunc(r.ctx, func() { conn.Close() })
-	heard := make([]byte, len(word))
-	_, err := io.ReadFull(conn, heard)
-	if stop() && err == nil {
-		if subtle.ConstantTimeCompare(heard, []byte(word)) != 1 {
-			err = errors.New("answered by a stranger")
-		} else {
-			select {
-			case r.winner <- conn:
-				return nil
-			case <-r.ctx.Done():
+func defaultSockets(conn net.Conn) int {
+	from, isTCP := conn.LocalAddr().(*net.TCPAddr)
+	if !isTCP || from.IP.IsLoopback() || from.IP.Equal(conn.RemoteAddr().(*net.TCPAddr).IP) {
+		return 1
+	}
+	return socketsBetweenHosts
+}
+
+// race returns the first address to prove itself, or why each one failed.
+func (inv *invitation) race(ctx context.Context, network string) (*call, error) {
+	racing, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var attempts sync.WaitGroup
+	winner := make(chan *call, 1)
+	failures := make([]string, len(inv.Addresses))
+	for i, address := range inv.Addresses {
+		turn, endTurn := context.WithTimeout(racing, stagger)
+		attempts.Go(func() {
+			defer endTurn()
+			c, err := inv.knock(racing, network, address)
+			if err != nil {
+				failures[i] = address + ": " + explain(err)
+				return
 			}
+			select {
+			case winner <- c:
+				cancel()
+			default:
+				c.Close()
+			}
+		})
+		if <-turn.Done(); len(winner) > 0 {
+			break
 		}
 	}
-	conn.Close()
-	return errors.Join(context.Cause(r.ctx), err)
+	if attempts.Wait(); len(winner) > 0 {
+		return <-winner, nil
+	}
+	// The list is text, so that it is not taken for a mere cancellation.
+	return nil, errors.New(strings.Join(failures, ", "))
+}
+
+// explain drops the addresses that package net repeats.
+func explain(err error) string {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		err = op.Err
+	}
+	return err.Error()
+}
+
+func (inv *invitation) knock(ctx context.Context, network, address string) (c *call, err error) {
+	conn, err := (&net.Dialer{Timeout: dialLimit}).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	err = interruptibly(ctx, conn, func() (err error) {
+		c, err = inv.Key.greet(conn)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("connected, but not to the peer: %s", explain(err))
+	}
+	return c, nil
 }

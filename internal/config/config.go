@@ -31,6 +31,7 @@ type Config struct {
 	Interfaces Filter // network interfaces
 	HCAs       Filter // RDMA ports
 	RDMA       RDMA
+	Sockets    Sockets
 
 	Device  int           // CUDA device, -1 if unset
 	MaxCTAs int           // cap on thread blocks per rank, 0 if unset

@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/goccl/goccl/internal/ports"
 )
 
 const (
@@ -96,6 +98,31 @@ var settings = []Setting{
 		Name: "NCCL_SOCKET_IFNAME", Default: "automatic",
 		Doc:   "The network interfaces to use, as a [device list](#device-lists).",
 		apply: field(func(c *Config) *Filter { return &c.Interfaces }, parseInterfaces),
+	},
+	{
+		Name: "NCCL_SOCKET_FAMILY", Default: "both",
+		Doc:   "`AF_INET` or `AF_INET6`: the only kind of address at which other hosts reach this rank, and to which rank 0's name resolves.",
+		apply: field(func(c *Config) *Family { return &c.Sockets.Family }, parseFamily),
+	},
+	{
+		Name: "NCCL_SOCKET_NTHREADS", Default: "automatic",
+		Doc:   "Times `NCCL_NSOCKS_PERTHREAD`, the [sockets in a tcp link](clusters.md#several-sockets), at most 64. With neither set: 4 between hosts, 1 within a host. It starts no threads.",
+		apply: multiplySockets,
+	},
+	{
+		Name: "NCCL_NSOCKS_PERTHREAD", Default: "automatic",
+		Doc:   "The other factor. If only one is set, the other is 1.",
+		apply: multiplySockets,
+	},
+	{
+		Name: "GOCCL_PORT_RANGE", Default: "any port",
+		Doc:   "The TCP ports to listen on, [for firewalls](clusters.md#firewalls), such as `20000-20099`.",
+		apply: field(func(c *Config) *ports.Range { return &c.Sockets.Ports }, ports.Parse),
+	},
+	{
+		Name: "GOCCL_ENCRYPT", Default: "0",
+		Doc:   "1 [encrypts](clusters.md#encryption) this rank's tcp links with TLS, and turns ib off.",
+		apply: applyEncrypt,
 	},
 	{
 		Name: "NCCL_IB_HCA", Default: "all",

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/goccl/goccl/internal/control/pb"
@@ -22,37 +23,75 @@ func (c *Config) confined() bool {
 	return c.Size == 1 || c.Address == "" || ip.IsLoopback() || strings.EqualFold(host, "localhost")
 }
 
+// socketName places name in the abstract namespace, where nothing outlives a process.
+func socketName(name string) string { return "@goccl-" + name }
+
 // meetingPoint is where the other ranks find rank 0.
 func (p *Plane) meetingPoint() endpoint {
 	if p.cfg.Address == "" {
-		return endpoint{"unix", p.dialer.keys.socket}
+		return endpoint{"unix", socketName(p.dialer.keys.Label)}
 	}
-	return endpoint{"tcp", p.cfg.Address}
+	if _, err := netip.ParseAddrPort(p.cfg.Address); err == nil || p.cfg.confined() {
+		return endpoint{"tcp", p.cfg.Address}
+	}
+	return endpoint{"tcp" + string(p.cfg.Sockets.Family), p.cfg.Address}
 }
 
-// outsideAddrs lists the addresses at which other hosts might reach this one.
+// meetingPort returns the port of a checked Address.
+func (c *Config) meetingPort() int {
+	_, text, _ := net.SplitHostPort(c.Address)
+	port, _ := strconv.Atoi(text)
+	return port
+}
+
+// outsideAddrs lists the addresses at which other hosts might reach this one. Those of
+// interfaces without a carrier, such as an idle docker0, come last.
 func (c *Config) outsideAddrs() ([][]byte, error) {
 	interfaces, err := net.Interfaces()
 	if err != nil {
 		return nil, fmt.Errorf("list network interfaces: %w", err)
 	}
-	var found [][]byte
+	var running, idle [][]byte
+	var passedOver []string
+	matched := false
 	for _, nic := range interfaces {
 		if nic.Flags&net.FlagUp == 0 {
 			continue
 		}
-		addrs, err := nic.Addrs()
-		if err != nil {
-			return nil, fmt.Errorf("list the addresses of %s: %w", nic.Name, err)
+		if !c.Interfaces.Match(nic.Name, 0) {
+			passedOver = append(passedOver, nic.Name)
+			continue
 		}
-		for _, a := range addrs {
-			prefix, _ := netip.ParsePrefix(a.String())
-			ip := prefix.Addr()
-			// An IPv6 link-local address needs a zone, which means nothing on another host.
-			usable := ip.IsGlobalUnicast() || ip.Is4() && ip.IsLinkLocalUnicast()
-			if usable && (c.Interface == nil || c.Interface(nic.Name, ip)) {
-				found = append(found, ip.AsSlice())
-			}
+		matched = true
+		addrs, err := c.addrsOn(nic)
+		if err != nil {
+			return nil, err
+		}
+		if nic.Flags&net.FlagRunning != 0 {
+			running = append(running, addrs...)
+		} else {
+			idle = append(idle, addrs...)
+		}
+	}
+	if !matched && c.Interfaces.Set() {
+		return nil, fmt.Errorf("NCCL_SOCKET_IFNAME=%q matches none of the interfaces that are up: %s",
+			c.Interfaces, printable(strings.Join(passedOver, ", ")))
+	}
+	return append(running, idle...), nil
+}
+
+func (c *Config) addrsOn(nic net.Interface) (found [][]byte, _ error) {
+	addrs, err := nic.Addrs()
+	if err != nil {
+		return nil, fmt.Errorf("list the addresses of %s: %w", nic.Name, err)
+	}
+	for _, a := range addrs {
+		prefix, _ := netip.ParsePrefix(a.String())
+		ip := prefix.Addr()
+		// An IPv6 link-local address needs a zone, which means nothing on another host.
+		usable := ip.IsGlobalUnicast() || ip.Is4() && ip.IsLinkLocalUnicast()
+		if usable && c.Sockets.Family.Has(ip) {
+			found = append(found, ip.AsSlice())
 		}
 	}
 	return found, nil

@@ -5,9 +5,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/netip"
 	"strconv"
 	"time"
+
+	"github.com/goccl/goccl/internal/config"
 )
 
 // Limits on what the control plane carries. Payload belongs on data links.
@@ -33,8 +34,10 @@ type Config struct {
 	// Address is the host:port at which rank 0 introduces the ranks. If it is empty the
 	// job is on one host, and meets at an abstract Unix socket named after Secret.
 	Address string
-	// Interface, if set, chooses which of its addresses a rank advertises to other hosts.
-	Interface func(name string, ip netip.Addr) bool
+	// Interfaces and Sockets.Family choose the addresses that a rank advertises to other
+	// hosts, and Sockets.Ports where it listens for them.
+	Interfaces config.Filter
+	Sockets    config.Sockets
 	// Card holds facts about this rank. Every rank gets all cards.
 	Card []byte
 	// Silence is how long a neighbour may be silent before it is lost. Zero means 10 s.

@@ -47,8 +47,7 @@ func (p *Plane) openRendezvous(ctx context.Context, me *pb.Member) (*introducer,
 	at := p.meetingPoint()
 	if !p.cfg.confined() {
 		// What the name means here, often 127.0.1.1, is not what it means elsewhere.
-		_, port, _ := net.SplitHostPort(at.address)
-		at.address = ":" + port
+		at = endpoint{"tcp", fmt.Sprint(":", p.cfg.meetingPort())}
 	}
 	listener, err := listenPatiently(ctx, at)
 	switch {
@@ -275,7 +274,7 @@ func (in *introducer) completeLocked() {
 		case roster.GetOneHost():
 			m.Addrs = nil
 		case len(m.GetAddrs()) == 0:
-			in.failLocked(Cause{Broken, rank, "it has no address that other hosts could reach: check NCCL_SOCKET_IFNAME"})
+			in.failLocked(Cause{Broken, rank, "it has no address that other hosts could reach: check NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY"})
 			return
 		case len(g.arrival.GetReached()) == 0:
 			// On rank 0's host, the proven addresses are those that others called.

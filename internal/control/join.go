@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/control/pb"
+	"github.com/goccl/goccl/internal/keys"
 )
 
 const (
@@ -35,7 +36,7 @@ func Join(ctx context.Context, cfg Config) (*Plane, error) {
 	if err != nil {
 		return nil, err
 	}
-	k, err := deriveKeys(cfg.Secret)
+	k, err := keys.Derive(cfg.Secret)
 	if err != nil {
 		return nil, fmt.Errorf("derive the job's keys: %w", err)
 	}
@@ -85,8 +86,7 @@ func (p *Plane) join(ctx context.Context) error {
 func (p *Plane) listen(ctx context.Context, me *pb.Member) (net.Listener, error) {
 	p.server = newServer(p.dialer.keys, me.GetName(), p.cfg.Silence)
 	pb.RegisterOverlayServer(p.server.grpc, overlayServer{p: p})
-	var lc net.ListenConfig
-	inside, err := lc.Listen(ctx, "unix", socketName(me.GetName()))
+	inside, err := new(net.ListenConfig).Listen(ctx, "unix", socketName(me.GetName()))
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (p *Plane) listen(ctx context.Context, me *pb.Member) (net.Listener, error)
 	if me.Addrs, err = p.cfg.outsideAddrs(); err != nil {
 		return nil, err
 	}
-	outside, err := lc.Listen(ctx, "tcp", ":0")
+	outside, err := p.cfg.Sockets.Ports.Listen(ctx, "", p.cfg.meetingPort())
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/control/pb"
+	"github.com/goccl/goccl/internal/keys"
 )
 
 func TestJoinHandsOutCards(t *testing.T) {
@@ -149,9 +150,9 @@ func TestOverlayAdmitsOnlyTheJob(t *testing.T) {
 	name := p.roster.GetMembers()[1].GetName()
 
 	// A caller that does not mind the server's key still cannot pass with another.
-	other, err := deriveKeys([]byte("another"))
+	other, err := keys.Derive([]byte("another"))
 	must(t, err)
-	cfg := other.clientTLS(name)
+	cfg := other.Client(name)
 	cfg.VerifyConnection = nil
 	conn, err := (&tls.Dialer{Config: cfg}).DialContext(ctx, "unix", socketName(name))
 	must(t, err)
@@ -218,9 +219,9 @@ func TestDifferingWireVersionFailsAll(t *testing.T) {
 	ctx := testContext(t)
 	wait := j.joinLater(ctx, 0)
 	awaitAbsent("rank 1")
-	k, err := deriveKeys(j.base.Secret)
+	k, err := keys.Derive(j.base.Secret)
 	must(t, err)
-	c, err := (&dialer{keys: k, silence: patience}).dial(ctx, endpoint{"unix", k.socket}, rendezvousName)
+	c, err := (&dialer{keys: k, silence: patience}).dial(ctx, endpoint{"unix", socketName(k.Label)}, rendezvousName)
 	must(t, err)
 	defer c.close()
 	stream, err := pb.NewRendezvousClient(c).Introduce(ctx)

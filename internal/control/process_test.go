@@ -6,13 +6,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/goccl/goccl/internal/config"
 )
 
 const childVariable = "CONTROL_TEST_RANK"
@@ -35,11 +36,17 @@ func runChild(encoded string) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
+	settings, err := config.Parse(func(name string) (string, bool) {
+		return "^" + spec.Hide, name == "NCCL_SOCKET_IFNAME" && spec.Hide != ""
+	})
+	if err != nil {
+		panic(err)
+	}
 	p, err := Join(ctx, Config{
 		Rank: spec.Rank, Size: spec.Size, Secret: []byte(spec.Secret), Address: spec.Address, Silence: spec.Silence,
-		Interface: func(name string, _ netip.Addr) bool { return name != spec.Hide },
-		Answer:    func(q []byte) []byte { return fmt.Appendf(nil, "%s %d", q, spec.Rank) },
-		Failed:    func(c Cause) { fmt.Println("failed", c) },
+		Interfaces: settings.Interfaces,
+		Answer:     func(q []byte) []byte { return fmt.Appendf(nil, "%s %d", q, spec.Rank) },
+		Failed:     func(c Cause) { fmt.Println("failed", c) },
 	})
 	if err != nil {
 		fmt.Println("error", err)

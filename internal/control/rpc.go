@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/goccl/goccl/internal/keys"
 )
 
 const (
@@ -33,10 +35,10 @@ type server struct {
 	rejected atomic.Bool // some caller would not accept this job's key
 }
 
-func newServer(k *keys, name string, silence time.Duration) *server {
+func newServer(k *keys.Keys, name string, silence time.Duration) *server {
 	s := &server{}
 	s.grpc = grpc.NewServer(
-		grpc.Creds(rejectionWatch{credentials.NewTLS(k.serverTLS(name)), &s.rejected}),
+		grpc.Creds(rejectionWatch{credentials.NewTLS(k.Server(name)), &s.rejected}),
 		grpc.ConnectionTimeout(2*silence),
 		grpc.MaxRecvMsgSize(maxWire),
 		grpc.ReadBufferSize(0), // TLS buffers already
@@ -85,7 +87,7 @@ type endpoint struct{ network, address string }
 
 // dialer makes a rank's outgoing connections, and owns them.
 type dialer struct {
-	keys    *keys
+	keys    *keys.Keys
 	silence time.Duration
 	sockets sockets
 }
@@ -98,7 +100,7 @@ func (d *dialer) dial(ctx context.Context, at endpoint, name string) (*client, e
 		return nil, err
 	}
 	raw = d.sockets.adopt(raw)
-	secured := tls.Client(raw, d.keys.clientTLS(name))
+	secured := tls.Client(raw, d.keys.Client(name))
 	if err := secured.HandshakeContext(ctx); err != nil {
 		_ = raw.Close()
 		return nil, fmt.Errorf("handshake with %s: %w", at.address, err)

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/goccl/goccl/internal/control/pb"
+	"github.com/goccl/goccl/internal/keys"
 )
 
 // unanswered is a failure to get a first reply from rank 0, and so worth a retry.
@@ -28,7 +29,8 @@ func (p *Plane) visitRendezvous(ctx context.Context, me *pb.Member) (*pb.Roster,
 			return roster, err
 		}
 		if ctx.Err() == nil {
-			absent = fmt.Sprintf("rank 0 (%s)", printable(err.Error()))
+			absent = fmt.Sprintf("rank 0 (%s): it has not started, cannot be reached, "+
+				"or has begun the job with another process as rank %d", printable(err.Error()), p.cfg.Rank)
 		}
 		if time.Since(logged) >= p.cfg.beat() {
 			report.log(ctx, absent)
@@ -46,8 +48,8 @@ func (p *Plane) visit(ctx context.Context, me *pb.Member, report *progress) (*pb
 	dialling, cancel := context.WithTimeout(ctx, p.cfg.Silence)
 	defer cancel()
 	c, err := p.dialer.dial(dialling, at, rendezvousName)
-	if errors.Is(err, errWrongSecret) {
-		return nil, fmt.Errorf("cannot join rank 0 at %s: %w", at.address, errWrongSecret)
+	if errors.Is(err, keys.ErrWrongSecret) {
+		return nil, fmt.Errorf("cannot join rank 0 at %s: %w", at.address, keys.ErrWrongSecret)
 	} else if err != nil {
 		return nil, unanswered{err}
 	}

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/ports"
 )
 
 // Job is one process's place in a job.
@@ -90,7 +91,10 @@ func (p placement) address(cfg *config.Config, e *environ) string {
 		e.failf("%s gives no address for rank 0 of these %d ranks: set MASTER_ADDR and MASTER_PORT, or NCCL_COMM_ID=host:port", p.launcher, p.size)
 	}
 	port := e.optional("MASTER_PORT", 1, maxPort, p.port)
-	switch {
+	switch open := cfg.Sockets.Ports; {
+	case open != ports.Range{} && (p.portTaken || !e.has("MASTER_PORT")):
+		// Listeners fill the range from below.
+		port = open.High - portFor(p.id)%((open.High-open.Low+1)/2)
 	case port == 0:
 		e.failf("MASTER_ADDR is set but MASTER_PORT is not")
 	case p.portTaken && port == maxPort:

@@ -40,7 +40,7 @@ type standby struct {
 }
 
 func dialStandby(ctx context.Context, p *transport.Pair) (net.Conn, error) {
-	return p.TCP(ctx)
+	return p.PlainTCP(ctx)
 }
 
 func newStandby(conn net.Conn, c *channel) *standby {

@@ -1,6 +1,6 @@
-// Package tcp links any two ranks through a socket.
+// Package tcp links any two ranks through sockets.
 //
-// For host memory the calling goroutine polls the socket itself. For device
+// For host memory the calling goroutine polls the sockets itself. For device
 // memory a relay mirrors the kernels' inboxes, which lie in pinned memory.
 package tcp
 
@@ -8,11 +8,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
 	"time"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/hostmem"
@@ -34,14 +30,15 @@ const (
 )
 
 type hostLink struct {
-	fd  int
-	mem []byte // the slots
+	wire wire
+	mem  []byte // the slots
 
 	out      [plan.Depth][]byte // slots
 	unsent   [plan.Depth][]byte // what is left of each, oldest at first
 	first    int
 	queued   int
 	reserved int
+	head     [tagBytes]byte // of a message sent from the caller's memory
 
 	in      []byte
 	tag     [tagBytes]byte
@@ -50,25 +47,17 @@ type hostLink struct {
 
 // Host implements transport.Transport.
 func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
-	conn, err := p.TCP(ctx)
-	if err != nil {
-		return nil, err
-	}
-	// Only a duplicate is kept, or every packet would also wake Go's poller.
-	defer conn.Close()
-	raw, err := conn.SyscallConn()
+	s, err := connect(ctx, p)
 	if err != nil {
 		return nil, err
 	}
 	l := new(hostLink)
-	var dupErr error
-	err = raw.Control(func(fd uintptr) { l.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
-	if err = errors.Join(err, dupErr); err != nil {
+	if l.wire, err = s.detach(); err != nil {
 		return nil, err
 	}
 	stride := headroom + slotBytes
 	if l.mem, err = hostmem.Private((plan.Depth + 1) * stride); err != nil {
-		return nil, errors.Join(err, unix.Close(l.fd))
+		return nil, errors.Join(err, l.wire.close())
 	}
 	for i := range l.out {
 		l.out[i] = l.mem[i*stride+headroom-tagBytes : (i+1)*stride]
@@ -77,33 +66,10 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 	return l, nil
 }
 
-// transfer makes one recvmsg or sendmsg over head and body, less the first
-// `done` bytes. It returns 0 if the socket is not ready.
-func (l *hostLink) transfer(call uintptr, head, body []byte, done int) (int, error) {
-	head, body = head[min(done, len(head)):], body[max(0, done-len(head)):]
-	var iov [2]unix.Iovec
-	iov[0].Base, iov[1].Base = unsafe.SliceData(head), unsafe.SliceData(body)
-	iov[0].SetLen(len(head))
-	iov[1].SetLen(len(body))
-	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	tellRaceDetector()
-	n, _, errno := unix.RawSyscall(call, uintptr(l.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
-	tellRaceDetector()
-	switch {
-	case errno == unix.EAGAIN || errno == unix.EINTR:
-		return 0, nil
-	case errno != 0:
-		return 0, errno
-	case n == 0:
-		return 0, io.ErrUnexpectedEOF
-	}
-	return int(n), nil
-}
-
 func (l *hostLink) Flush() (bool, error) {
 	for l.queued > 0 {
 		rest := &l.unsent[l.first]
-		n, err := l.transfer(unix.SYS_SENDMSG, nil, *rest, 0)
+		n, err := l.wire.send(nil, *rest)
 		if *rest = (*rest)[n:]; len(*rest) > 0 {
 			return false, err
 		}
@@ -145,9 +111,8 @@ func (l *hostLink) Send(tag uint64, msg []byte) (bool, error) {
 	}
 	sent := 0
 	if l.queued == 0 {
-		var head [tagBytes]byte
-		binary.LittleEndian.PutUint64(head[:], tag)
-		if sent, err = l.transfer(unix.SYS_SENDMSG, head[:], msg, 0); err != nil || sent == tagBytes+len(msg) {
+		binary.LittleEndian.PutUint64(l.head[:], tag)
+		if sent, err = l.wire.send(l.head[:], msg); err != nil || sent == tagBytes+len(msg) {
 			return err == nil, err
 		}
 	}
@@ -160,7 +125,7 @@ func (l *hostLink) Send(tag uint64, msg []byte) (bool, error) {
 // fill reads the next message into msg, and reports whether it is whole.
 func (l *hostLink) fill(tag uint64, msg []byte) (bool, error) {
 	if l.arrived < tagBytes+len(msg) {
-		n, err := l.transfer(unix.SYS_RECVMSG, l.tag[:], msg, l.arrived)
+		n, err := l.wire.receive(skip(l.tag[:], msg, l.arrived))
 		if l.arrived += n; err != nil {
 			return false, err
 		}
@@ -189,17 +154,9 @@ func (l *hostLink) Receive(tag uint64, msg []byte) (bool, error) {
 }
 
 func (l *hostLink) Sleep(e transport.Event, limit time.Duration) {
-	fds := [1]unix.PollFd{{Fd: int32(l.fd)}}
-	if e == transport.Message {
-		fds[0].Events |= unix.POLLIN
-	}
-	if l.queued > 0 {
-		fds[0].Events |= unix.POLLOUT
-	}
-	if fds[0].Events != 0 {
-		timeout := unix.NsecToTimespec(int64(limit))
-		_, _ = unix.Ppoll(fds[:], &timeout, nil) // every outcome means: look again
+	if e == transport.Message || l.queued > 0 {
+		l.wire.sleep(e == transport.Message, l.queued > 0, limit)
 	}
 }
 
-func (l *hostLink) Close() error { return errors.Join(unix.Close(l.fd), hostmem.Unmap(l.mem)) }
+func (l *hostLink) Close() error { return errors.Join(l.wire.close(), hostmem.Unmap(l.mem)) }

@@ -28,7 +28,7 @@ const (
 const linger = 15 * time.Second
 
 type relay struct {
-	conn    *net.TCPConn
+	conn    *stream
 	spec    *transport.DeviceSpec
 	peer    int
 	in, out []byte
@@ -46,7 +46,7 @@ type relay struct {
 
 // Device implements transport.Transport.
 func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (*transport.DeviceLink, error) {
-	conn, err := p.TCP(ctx)
+	conn, err := connect(ctx, p)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +112,7 @@ func (r *relay) write() error {
 			r.add(mirror.Write{Kind: frameGoodbye}, 0, 0)
 		}
 		if batch := r.batch; len(batch) > 0 {
-			if _, err := batch.WriteTo(r.conn); err != nil || closed {
+			if err := r.conn.WriteBuffers(batch); err != nil || closed {
 				return err
 			}
 			idle = spin.Backoff{}

@@ -1,4 +1,6 @@
-package control
+// Package keys turns a shared secret into mutual TLS. Both ends derive one key pair,
+// and each accepts only a peer that proves it holds that pair.
+package keys
 
 import (
 	"crypto/ed25519"
@@ -12,20 +14,23 @@ import (
 	"math/big"
 )
 
-var errWrongSecret = errors.New("it holds a different secret: give every rank the same GOCCL_TOKEN " +
+// ErrWrongSecret ends a handshake with a peer that derived another pair.
+var ErrWrongSecret = errors.New("it holds a different secret: give every rank the same GOCCL_TOKEN " +
 	"or key file, and give each job an address of its own")
 
-// keys is what the job's secret yields. All ranks derive one key pair, and each end of
-// a connection accepts only a peer that proves it holds that pair.
-type keys struct {
+// Keys is what a secret yields.
+type Keys struct {
+	// Label stands for the secret where others can see it.
+	Label string
+
 	public      ed25519.PublicKey
 	certificate tls.Certificate
-	socket      string // where a job without an address meets; visible to other users
 }
 
-func deriveKeys(secret []byte) (*keys, error) {
-	const socketBytes = 16
-	material, err := hkdf.Key(sha256.New, secret, nil, "goccl control plane", ed25519.SeedSize+socketBytes)
+// Derive returns the same keys for the same secret.
+func Derive(secret []byte) (*Keys, error) {
+	const labelBytes = 16
+	material, err := hkdf.Key(sha256.New, secret, nil, "goccl tls", ed25519.SeedSize+labelBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -36,35 +41,33 @@ func deriveKeys(secret []byte) (*keys, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &keys{
+	return &Keys{
+		Label:       hex.EncodeToString(material[ed25519.SeedSize:]),
 		public:      public,
 		certificate: tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private},
-		socket:      socketName(hex.EncodeToString(material[ed25519.SeedSize:])),
 	}, nil
 }
 
-// socketName places name in the abstract namespace, where nothing outlives a process.
-func socketName(name string) string { return "@goccl-" + name }
-
-func (k *keys) baseTLS() *tls.Config {
+func (k *Keys) base() *tls.Config {
 	return &tls.Config{
-		MinVersion:             tls.VersionTLS13,
-		CurvePreferences:       []tls.CurveID{tls.X25519},
-		NextProtos:             []string{"h2"},
-		SessionTicketsDisabled: true,
+		MinVersion:                  tls.VersionTLS13,
+		CurvePreferences:            []tls.CurveID{tls.X25519},
+		NextProtos:                  []string{"h2"}, // gRPC insists
+		SessionTicketsDisabled:      true,
+		DynamicRecordSizingDisabled: true,
 		VerifyConnection: func(s tls.ConnectionState) error {
 			if len(s.PeerCertificates) == 0 || !k.public.Equal(s.PeerCertificates[0].PublicKey) {
-				return errWrongSecret
+				return ErrWrongSecret
 			}
 			return nil
 		},
 	}
 }
 
-// serverTLS answers only to name, so that a caller whose address leads to some other
+// Server answers only to name, so that a caller whose address leads to some other
 // rank finds out during the handshake and can try its next address.
-func (k *keys) serverTLS(name string) *tls.Config {
-	c := k.baseTLS()
+func (k *Keys) Server(name string) *tls.Config {
+	c := k.base()
 	c.ClientAuth = tls.RequireAnyClientCert
 	c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 		if hello.ServerName != name {
@@ -75,8 +78,9 @@ func (k *keys) serverTLS(name string) *tls.Config {
 	return c
 }
 
-func (k *keys) clientTLS(name string) *tls.Config {
-	c := k.baseTLS()
+// Client calls the server of that name.
+func (k *Keys) Client(name string) *tls.Config {
+	c := k.base()
 	c.ServerName = name
 	c.Certificates = []tls.Certificate{k.certificate}
 	c.InsecureSkipVerify = true //nolint:gosec // VerifyConnection pins the key; there is no chain.
