@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/plan"
 	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/tcp"
@@ -201,8 +202,16 @@ func TestFlushedMessagesSurviveClose(t *testing.T) {
 
 // The messages exceed any socket buffer, so each moves in pieces.
 func TestStreamMakesPartialProgress(t *testing.T) {
+	for _, sockets := range []config.Sockets{{}, {Count: 2, Encrypt: true}} {
+		c := newCouple(t, tcp.Transport{})
+		c.pairs[0].Sockets = sockets
+		streamInPieces(t, c)
+	}
+}
+
+func streamInPieces(t *testing.T, c *couple) {
 	const n, messages = 16 << 20, 3
-	a, b := newCouple(t, tcp.Transport{}).hostLinks(t, n)
+	a, b := c.hostLinks(t, n)
 	sender, receiver := a.(transport.Stream), b.(transport.Stream)
 	for tag := range uint64(messages) {
 		msg := payload(tag, n-int(tag))

@@ -37,6 +37,13 @@ func conform(t *testing.T, test func(*testing.T, *couple)) {
 		t.Run(tr.Kind().String(), func(t *testing.T) { test(t, newCouple(t, tr)) })
 	}
 	t.Run("ib", func(t *testing.T) { test(t, newRDMACouple(t, "rxe0,rxe1", "rxe2,rxe3")) })
+	for name, sockets := range tcpVariants {
+		t.Run("tcp "+name, func(t *testing.T) {
+			c := newCouple(t, tcp.Transport{})
+			c.pairs[0].Sockets = sockets
+			test(t, c)
+		})
+	}
 }
 
 type address struct {
