@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"math/bits"
 
 	"google.golang.org/protobuf/proto"
 
@@ -26,6 +27,7 @@ func (p *Plane) Gather(ctx context.Context, topic string, mine []byte) ([][]byte
 	}
 	p.mu.Lock()
 	p.gathers[topic]++
+	p.counts.Rounds += bits.Len(uint(p.cfg.Size - 1))
 	g := gathering{p: p, topic: topic, number: p.gathers[topic], held: [][]byte{bytes.Clone(mine)}}
 	p.mu.Unlock()
 	for span := 1; span < p.cfg.Size; span *= 2 {

@@ -14,10 +14,6 @@ type link struct {
 	peer int
 	wake chan struct{} // there may be something to say
 
-	// On the dialling side, ready is closed when dialling ends; rpc is then set if it worked.
-	ready chan struct{}
-	rpc   pb.OverlayClient
-
 	// The rest is guarded by Plane.mu.
 	heard   bool // a frame has arrived
 	missed  int  // beats since the last one did
@@ -29,6 +25,10 @@ type link struct {
 	toldFailure bool
 	toldGoodbye bool
 	told        int // how many of Plane.departures have been sent
+
+	parcels   []*pb.Parcel                 // not yet sent
+	parcelled uint64                       // the last envelope's number
+	awaited   map[uint64]func(*pb.Receipt) // by number
 }
 
 type frameStream interface {
@@ -45,7 +45,8 @@ func nudge(c chan<- struct{}) {
 }
 
 func (p *Plane) addLinkLocked(peer int) *link {
-	l := &link{peer: peer, wake: make(chan struct{}, 1), ready: make(chan struct{})}
+	l := &link{peer: peer, wake: make(chan struct{}, 1), awaited: map[uint64]func(*pb.Receipt){}}
+	p.counts.Connections++
 	p.links[l] = struct{}{}
 	return l
 }
@@ -54,14 +55,11 @@ func (p *Plane) addLinkLocked(peer int) *link {
 func (p *Plane) openLink(l *link) {
 	c, err := p.dialRank(p.alive, l.peer)
 	if err != nil {
-		close(l.ready)
 		p.linkEnded(l, err)
 		return
 	}
 	defer c.close()
-	l.rpc = pb.NewOverlayClient(c)
-	close(l.ready)
-	stream, err := l.rpc.Link(p.alive)
+	stream, err := pb.NewOverlayClient(c).Link(p.alive)
 	if err == nil {
 		err = p.runLink(l, stream)
 	}
@@ -131,6 +129,7 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 		Departures: slices.Clip(p.departures[l.told:]),
 		Goodbye:    p.leaving && !l.toldGoodbye,
 		Farewell:   l.farewellDue,
+		Parcels:    l.takeParcels(),
 	}
 	if !l.toldEpoch {
 		f.Epoch, f.From = p.roster.GetEpoch(), int64(p.cfg.Rank)
@@ -139,7 +138,7 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 		f.Failure = p.failure.encode()
 	}
 	if l.toldEpoch && !l.beatDue && len(f.GetDepartures()) == 0 && f.GetFailure() == nil &&
-		!f.GetGoodbye() && f.GetFarewell() == pb.Farewell_FAREWELL_UNSPECIFIED {
+		len(f.GetParcels()) == 0 && !f.GetGoodbye() && f.GetFarewell() == pb.Farewell_FAREWELL_UNSPECIFIED {
 		return nil
 	}
 	l.told, l.toldEpoch, l.toldFailure, l.toldGoodbye = len(p.departures), true, p.failure != nil, p.leaving
@@ -147,12 +146,15 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 	return f
 }
 
-// hearLocked takes in a frame. The failure comes first: it explains the departures.
+// hearLocked takes in a frame. Mail comes first, then the failure, which explains the departures.
 func (p *Plane) hearLocked(l *link, f *pb.Frame) {
 	l.missed = 0
 	if !l.heard {
 		l.heard = true
 		p.changedLocked()
+	}
+	for _, parcel := range f.GetParcels() {
+		p.unpackLocked(l, parcel)
 	}
 	if f.GetFailure() != nil {
 		p.failLocked(p.cfg.decodeCause(f.GetFailure(), l.peer))
@@ -189,6 +191,7 @@ func (p *Plane) linkEnded(l *link, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.links, l)
+	l.returnParcels()
 	const broke = "its connection broke"
 	switch {
 	case !l.heard:

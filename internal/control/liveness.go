@@ -72,6 +72,7 @@ func (p *Plane) beatLocked() {
 			text += fmt.Sprintf(" at %v", p.addrsOf(l.peer))
 		}
 		p.accuseLocked(l.peer, text)
+		l.returnParcels()
 	}
 }
 

@@ -1,7 +1,6 @@
 package control
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"time"
@@ -154,26 +153,27 @@ func (p *Plane) persist(ctx context.Context, c *peer, e *pb.Envelope) bool {
 
 // accept answers a question or files a letter.
 func (p *Plane) accept(e *pb.Envelope) *pb.Receipt {
-	from, body := int(e.GetFrom()), e.GetBody()
-	if from == p.cfg.Rank {
-		body = bytes.Clone(body) // still the caller's
-	}
 	if e.GetSequence() == 0 {
 		if p.cfg.Answer == nil {
 			return &pb.Receipt{}
 		}
-		return &pb.Receipt{Answer: p.cfg.Answer(body)}
+		return &pb.Receipt{Answer: p.cfg.Answer(e.GetBody())}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.fileLocked(e)
+	return &pb.Receipt{}
+}
+
+func (p *Plane) fileLocked(e *pb.Envelope) {
+	from := int(e.GetFrom())
 	if c := p.peerLocked(from); e.GetSequence() > c.received {
 		c.received = e.GetSequence()
 		b := p.boxLocked(boxKey{from, string(e.GetTopic()), e.GetGather()})
-		b.letters = append(b.letters, body)
+		b.letters = append(b.letters, e.GetBody())
 		close(b.filled)
 		b.filled = make(chan struct{})
 	}
-	return &pb.Receipt{}
 }
 
 // Recv returns peer's next message on topic. A message that has arrived is returned even

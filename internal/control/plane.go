@@ -3,8 +3,8 @@
 //
 // Rank 0 introduces the ranks and hands each the roster; after that no rank is special.
 // Each rank dials the ranks 1, 2, 8, 32, 128, ... places after it on a ring. These links
-// carry heartbeats and flood news (the first failure, and who has left) in both
-// directions, and relay messages forwards. When a rank goes, those that dialled it dial
+// carry heartbeats and flood news (the first failure, and who has left) and relay
+// messages, all in both directions. When a rank goes, those that dialled it dial
 // the next rank instead, so the ranks that remain always form a ring.
 package control
 
@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/control/pb"
+	"github.com/goccl/goccl/internal/keys"
 )
 
 // Plane is one rank's part of the control plane. It is safe for concurrent use.
@@ -55,13 +56,15 @@ type Plane struct {
 	leaving  bool // the departure is announced
 	relieved bool // a rank that stays has all of this rank's news
 
+	counts Counts
+
 	sending int // Sends under way
 	peers   map[int]*peer
 	boxes   map[boxKey]*box
 	gathers map[string]uint64 // how many Gathers each topic has seen
 }
 
-func newPlane(cfg Config, k *keys) *Plane {
+func newPlane(cfg Config, k *keys.Keys) *Plane {
 	p := &Plane{
 		cfg:        cfg,
 		dialer:     dialer{keys: k, silence: cfg.Silence},
@@ -94,6 +97,20 @@ func (p *Plane) Cards() [][]byte {
 // In a job on one host that is loopback alone.
 func (p *Plane) Addrs() []netip.Addr { return p.addrsOf(p.cfg.Rank) }
 
+// Counts is what a rank's part of the plane has cost so far, the rendezvous aside.
+type Counts struct {
+	Connections int // dialled or accepted
+	Messages    int // received, for this rank or to pass on
+	Rounds      int // of gathers
+}
+
+// Counts returns the totals since Join began.
+func (p *Plane) Counts() Counts {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.counts
+}
+
 // changedLocked wakes whoever waits for the plane's state to change.
 func (p *Plane) changedLocked() {
 	close(p.changed)
@@ -121,9 +138,6 @@ func (p *Plane) await(ctx context.Context, done func() bool) bool {
 func (p *Plane) after(places int) int {
 	return ((p.cfg.Rank+places)%p.cfg.Size + p.cfg.Size) % p.cfg.Size
 }
-
-// distance is the inverse of after.
-func (p *Plane) distance(rank int) int { return (rank - p.cfg.Rank + p.cfg.Size) % p.cfg.Size }
 
 // until returns a context that also ends, with their cause, when any of others does.
 func until(ctx context.Context, others ...context.Context) (context.Context, context.CancelFunc) {

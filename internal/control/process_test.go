@@ -37,7 +37,10 @@ func runChild(encoded string) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	settings, err := config.Parse(func(name string) (string, bool) {
-		return "^" + spec.Hide, name == "NCCL_SOCKET_IFNAME" && spec.Hide != ""
+		if name != "NCCL_SOCKET_IFNAME" || spec.Hide == "" {
+			return "", false
+		}
+		return "^" + spec.Hide, true
 	})
 	if err != nil {
 		panic(err)

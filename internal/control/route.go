@@ -1,8 +1,8 @@
 package control
 
 import (
+	"bytes"
 	"context"
-	"errors"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -11,16 +11,21 @@ import (
 	"github.com/goccl/goccl/internal/control/pb"
 )
 
-var errNoRoute = errors.New("no link leads there")
+// frameBytes is where a frame stops taking mail, so that news need not wait for much.
+const frameBytes = 1 << 20
+
+// relayTime is how long the overlay may take over an envelope.
+func (p *Plane) relayTime() time.Duration {
+	return p.cfg.scaled(300*time.Millisecond, 8*time.Millisecond)
+}
 
 // carry takes an envelope to its rank: over the overlay, or failing that (a relay is
 // frozen or has just gone) over a connection made for this one envelope. It may arrive twice.
 func (p *Plane) carry(ctx context.Context, e *pb.Envelope) (*pb.Receipt, error) {
-	relaying, cancel := context.WithTimeout(ctx, p.cfg.scaled(300*time.Millisecond, 4*time.Millisecond))
-	defer cancel()
-	receipt, err := p.forward(relaying, e)
-	if err == nil || ctx.Err() != nil {
-		return receipt, err
+	if receipt := p.relay(ctx, e); !receipt.GetUndelivered() {
+		return receipt, nil
+	} else if ctx.Err() != nil {
+		return nil, ctx.Err()
 	}
 	c, err := p.dialRank(ctx, int(e.GetTo()))
 	if err != nil {
@@ -30,52 +35,132 @@ func (p *Plane) carry(ctx context.Context, e *pb.Envelope) (*pb.Receipt, error) 
 	return pb.NewOverlayClient(c).Deliver(ctx, e)
 }
 
-// forward accepts an envelope for this rank, or passes it one hop on.
-func (p *Plane) forward(ctx context.Context, e *pb.Envelope) (*pb.Receipt, error) {
+func (p *Plane) relay(ctx context.Context, e *pb.Envelope) *pb.Receipt {
 	if int(e.GetTo()) == p.cfg.Rank {
-		return p.accept(e), nil
+		return p.accept(e)
 	}
-	l := p.nextHop(int(e.GetTo()))
-	if l == nil {
-		return nil, errNoRoute
-	}
+	outcome := make(chan *pb.Receipt, 1)
+	p.mu.Lock()
+	p.passLocked(e, func(r *pb.Receipt) { outcome <- r })
+	p.mu.Unlock()
 	select {
-	case <-l.ready:
+	case receipt := <-outcome:
+		return receipt
+	case <-time.After(p.relayTime()):
 	case <-ctx.Done():
-		return nil, ctx.Err()
 	}
-	if l.rpc == nil {
-		return nil, errNoRoute
-	}
-	return l.rpc.Deliver(ctx, e)
+	return &pb.Receipt{Undelivered: true}
 }
 
-// nextHop picks the longest link that does not overshoot, so a route cannot loop.
-func (p *Plane) nextHop(to int) *link {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	var best *link
+// passLocked sends an envelope one hop on. Unless the plane shuts down, done runs once,
+// under the lock: when the receipt is back, or the link has ended or fallen silent.
+func (p *Plane) passLocked(e *pb.Envelope, done func(*pb.Receipt)) {
+	l := p.nextHopLocked(int(e.GetTo()))
+	if l == nil {
+		done(&pb.Receipt{Undelivered: true})
+		return
+	}
+	l.parcelled++
+	l.awaited[l.parcelled] = done
+	l.parcels = append(l.parcels, &pb.Parcel{Number: l.parcelled, Content: &pb.Parcel_Envelope{Envelope: e}})
+	nudge(l.wake)
+}
+
+// nextHopLocked picks the link that ends nearest the rank, either way round the ring.
+// Every hop comes nearer, so a route cannot loop.
+func (p *Plane) nextHopLocked(to int) (best *link) {
+	gap := func(rank int) int {
+		ahead := (to - rank + p.cfg.Size) % p.cfg.Size
+		return min(ahead, p.cfg.Size-ahead)
+	}
+	least := gap(p.cfg.Rank)
 	for l := range p.links {
-		d := p.distance(l.peer)
-		if p.dialled[l.peer] == l && p.standing[l.peer] == present && d <= p.distance(to) &&
-			(best == nil || d > p.distance(best.peer)) {
-			best = l
+		if p.standing[l.peer] == present && gap(l.peer) < least {
+			best, least = l, gap(l.peer)
 		}
 	}
 	return best
 }
 
-// Deliver serves a peer's envelope.
+// takeParcels returns the next frame's mail.
+func (l *link) takeParcels() []*pb.Parcel {
+	n := 0
+	for size := 0; n < len(l.parcels) && size < frameBytes; n++ {
+		size += len(l.parcels[n].GetEnvelope().GetBody()) + len(l.parcels[n].GetReceipt().GetAnswer())
+	}
+	taken := l.parcels[:n:n]
+	if l.parcels = l.parcels[n:]; len(l.parcels) > 0 {
+		nudge(l.wake)
+	} else {
+		l.parcels = nil
+	}
+	return taken
+}
+
+// returnParcels gives up on all mail that is under way on the link.
+func (l *link) returnParcels() {
+	for _, done := range l.awaited {
+		done(&pb.Receipt{Undelivered: true})
+	}
+	clear(l.awaited)
+	l.parcels = nil
+}
+
+// unpackLocked takes in a parcel that came over l.
+func (p *Plane) unpackLocked(l *link, parcel *pb.Parcel) {
+	p.counts.Messages++
+	number, e := parcel.GetNumber(), parcel.GetEnvelope()
+	if e == nil {
+		if done := l.awaited[number]; done != nil {
+			delete(l.awaited, number)
+			done(parcel.GetReceipt())
+		}
+		return
+	}
+	replyLocked := func(r *pb.Receipt) {
+		l.parcels = append(l.parcels, &pb.Parcel{Number: number, Content: &pb.Parcel_Receipt{Receipt: r}})
+		nudge(l.wake)
+	}
+	switch {
+	case !p.wellFormed(e):
+		p.failLocked(Cause{Broken, l.peer, "it passed on a malformed envelope"})
+	case int(e.GetTo()) != p.cfg.Rank:
+		p.passLocked(e, replyLocked)
+	case e.GetSequence() != 0:
+		p.fileLocked(e)
+		replyLocked(&pb.Receipt{})
+	default:
+		p.workers.Go(func() {
+			receipt := p.accept(e)
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			replyLocked(receipt)
+		})
+	}
+}
+
+func (p *Plane) wellFormed(e *pb.Envelope) bool {
+	return p.cfg.isRank(e.GetFrom()) && p.cfg.isRank(e.GetTo()) && len(e.GetTopic()) <= MaxTopic &&
+		(e.GetGather() != 0 || len(e.GetBody()) <= MaxMessage)
+}
+
+// Deliver serves an envelope that its sender brings in person.
 func (s overlayServer) Deliver(ctx context.Context, e *pb.Envelope) (*pb.Receipt, error) {
 	if err := s.admit(ctx, e.GetEpoch(), e.GetFrom()); err != nil {
 		return nil, err
 	}
-	if !s.p.cfg.isRank(e.GetTo()) || len(e.GetTopic()) > MaxTopic || e.GetGather() == 0 && len(e.GetBody()) > MaxMessage {
+	p := s.p
+	if !p.wellFormed(e) || int(e.GetTo()) != p.cfg.Rank {
 		return nil, status.Error(codes.InvalidArgument, "malformed envelope")
 	}
-	return s.p.forward(ctx, e)
+	p.mu.Lock()
+	p.counts.Connections++
+	p.counts.Messages++
+	p.mu.Unlock()
+	return p.accept(e), nil
 }
 
+// envelope copies body, since a link may hold it after the sender has given up.
 func (p *Plane) envelope(to int, body []byte) *pb.Envelope {
-	return &pb.Envelope{Epoch: p.roster.GetEpoch(), From: int64(p.cfg.Rank), To: int64(to), Body: body}
+	return &pb.Envelope{Epoch: p.roster.GetEpoch(), From: int64(p.cfg.Rank), To: int64(to), Body: bytes.Clone(body)}
 }

@@ -539,7 +539,8 @@ type Frame struct {
 	// The sender is leaving and has now passed on all that it knows.
 	Goodbye bool `protobuf:"varint,5,opt,name=goodbye,proto3" json:"goodbye,omitempty"`
 	// The answer to a goodbye.
-	Farewell      Farewell `protobuf:"varint,6,opt,name=farewell,proto3,enum=goccl.control.Farewell" json:"farewell,omitempty"`
+	Farewell      Farewell  `protobuf:"varint,6,opt,name=farewell,proto3,enum=goccl.control.Farewell" json:"farewell,omitempty"`
+	Parcels       []*Parcel `protobuf:"bytes,7,rep,name=parcels,proto3" json:"parcels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -616,6 +617,105 @@ func (x *Frame) GetFarewell() Farewell {
 	return Farewell_FAREWELL_UNSPECIFIED
 }
 
+func (x *Frame) GetParcels() []*Parcel {
+	if x != nil {
+		return x.Parcels
+	}
+	return nil
+}
+
+// Parcel is an envelope on one hop of its way, or the receipt on that hop back.
+type Parcel struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Chosen by the envelope's sender on this link, and repeated with the receipt.
+	Number uint64 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
+	// Types that are valid to be assigned to Content:
+	//
+	//	*Parcel_Envelope
+	//	*Parcel_Receipt
+	Content       isParcel_Content `protobuf_oneof:"content"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Parcel) Reset() {
+	*x = Parcel{}
+	mi := &file_control_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Parcel) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Parcel) ProtoMessage() {}
+
+func (x *Parcel) ProtoReflect() protoreflect.Message {
+	mi := &file_control_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Parcel.ProtoReflect.Descriptor instead.
+func (*Parcel) Descriptor() ([]byte, []int) {
+	return file_control_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Parcel) GetNumber() uint64 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *Parcel) GetContent() isParcel_Content {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
+func (x *Parcel) GetEnvelope() *Envelope {
+	if x != nil {
+		if x, ok := x.Content.(*Parcel_Envelope); ok {
+			return x.Envelope
+		}
+	}
+	return nil
+}
+
+func (x *Parcel) GetReceipt() *Receipt {
+	if x != nil {
+		if x, ok := x.Content.(*Parcel_Receipt); ok {
+			return x.Receipt
+		}
+	}
+	return nil
+}
+
+type isParcel_Content interface {
+	isParcel_Content()
+}
+
+type Parcel_Envelope struct {
+	Envelope *Envelope `protobuf:"bytes,2,opt,name=envelope,proto3,oneof"`
+}
+
+type Parcel_Receipt struct {
+	Receipt *Receipt `protobuf:"bytes,3,opt,name=receipt,proto3,oneof"`
+}
+
+func (*Parcel_Envelope) isParcel_Content() {}
+
+func (*Parcel_Receipt) isParcel_Content() {}
+
 type Envelope struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Epoch uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
@@ -634,7 +734,7 @@ type Envelope struct {
 
 func (x *Envelope) Reset() {
 	*x = Envelope{}
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -646,7 +746,7 @@ func (x *Envelope) String() string {
 func (*Envelope) ProtoMessage() {}
 
 func (x *Envelope) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[7]
+	mi := &file_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -659,7 +759,7 @@ func (x *Envelope) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Envelope.ProtoReflect.Descriptor instead.
 func (*Envelope) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{7}
+	return file_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Envelope) GetEpoch() uint64 {
@@ -712,15 +812,17 @@ func (x *Envelope) GetBody() []byte {
 }
 
 type Receipt struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Answer        []byte                 `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Answer []byte                 `protobuf:"bytes,1,opt,name=answer,proto3" json:"answer,omitempty"`
+	// A relay found no way on.
+	Undelivered   bool `protobuf:"varint,2,opt,name=undelivered,proto3" json:"undelivered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +834,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[8]
+	mi := &file_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +847,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{8}
+	return file_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Receipt) GetAnswer() []byte {
@@ -753,6 +855,13 @@ func (x *Receipt) GetAnswer() []byte {
 		return x.Answer
 	}
 	return nil
+}
+
+func (x *Receipt) GetUndelivered() bool {
+	if x != nil {
+		return x.Undelivered
+	}
+	return false
 }
 
 // Blocks is the body of one round of a gather.
@@ -767,7 +876,7 @@ type Blocks struct {
 
 func (x *Blocks) Reset() {
 	*x = Blocks{}
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +888,7 @@ func (x *Blocks) String() string {
 func (*Blocks) ProtoMessage() {}
 
 func (x *Blocks) ProtoReflect() protoreflect.Message {
-	mi := &file_control_proto_msgTypes[9]
+	mi := &file_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +901,7 @@ func (x *Blocks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Blocks.ProtoReflect.Descriptor instead.
 func (*Blocks) Descriptor() ([]byte, []int) {
-	return file_control_proto_rawDescGZIP(), []int{9}
+	return file_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Blocks) GetBlocks() [][]byte {
@@ -843,7 +952,7 @@ const file_control_proto_rawDesc = "" +
 	"\tDeparture\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\x03R\x04rank\x12\x14\n" +
 	"\x05calls\x18\x02 \x01(\x04R\x05calls\x12\x12\n" +
-	"\x04lost\x18\x03 \x01(\bR\x04lost\"\xec\x01\n" +
+	"\x04lost\x18\x03 \x01(\bR\x04lost\"\x9d\x02\n" +
 	"\x05Frame\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x03R\x04from\x120\n" +
@@ -852,7 +961,13 @@ const file_control_proto_rawDesc = "" +
 	"departures\x18\x04 \x03(\v2\x18.goccl.control.DepartureR\n" +
 	"departures\x12\x18\n" +
 	"\agoodbye\x18\x05 \x01(\bR\agoodbye\x123\n" +
-	"\bfarewell\x18\x06 \x01(\x0e2\x17.goccl.control.FarewellR\bfarewell\"\xa2\x01\n" +
+	"\bfarewell\x18\x06 \x01(\x0e2\x17.goccl.control.FarewellR\bfarewell\x12/\n" +
+	"\aparcels\x18\a \x03(\v2\x15.goccl.control.ParcelR\aparcels\"\x96\x01\n" +
+	"\x06Parcel\x12\x16\n" +
+	"\x06number\x18\x01 \x01(\x04R\x06number\x125\n" +
+	"\benvelope\x18\x02 \x01(\v2\x17.goccl.control.EnvelopeH\x00R\benvelope\x122\n" +
+	"\areceipt\x18\x03 \x01(\v2\x16.goccl.control.ReceiptH\x00R\areceiptB\t\n" +
+	"\acontent\"\xa2\x01\n" +
 	"\bEnvelope\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x03R\x04from\x12\x0e\n" +
@@ -860,9 +975,10 @@ const file_control_proto_rawDesc = "" +
 	"\bsequence\x18\x04 \x01(\x04R\bsequence\x12\x14\n" +
 	"\x05topic\x18\x05 \x01(\fR\x05topic\x12\x16\n" +
 	"\x06gather\x18\x06 \x01(\x04R\x06gather\x12\x12\n" +
-	"\x04body\x18\a \x01(\fR\x04body\"!\n" +
+	"\x04body\x18\a \x01(\fR\x04body\"C\n" +
 	"\aReceipt\x12\x16\n" +
-	"\x06answer\x18\x01 \x01(\fR\x06answer\"R\n" +
+	"\x06answer\x18\x01 \x01(\fR\x06answer\x12 \n" +
+	"\vundelivered\x18\x02 \x01(\bR\vundelivered\"R\n" +
 	"\x06Blocks\x12\x16\n" +
 	"\x06blocks\x18\x01 \x03(\fR\x06blocks\x120\n" +
 	"\afailure\x18\x02 \x01(\v2\x16.goccl.control.FailureR\afailure*P\n" +
@@ -890,7 +1006,7 @@ func file_control_proto_rawDescGZIP() []byte {
 }
 
 var file_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_control_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_control_proto_goTypes = []any{
 	(Farewell)(0),     // 0: goccl.control.Farewell
 	(*Arrival)(nil),   // 1: goccl.control.Arrival
@@ -900,9 +1016,10 @@ var file_control_proto_goTypes = []any{
 	(*Failure)(nil),   // 5: goccl.control.Failure
 	(*Departure)(nil), // 6: goccl.control.Departure
 	(*Frame)(nil),     // 7: goccl.control.Frame
-	(*Envelope)(nil),  // 8: goccl.control.Envelope
-	(*Receipt)(nil),   // 9: goccl.control.Receipt
-	(*Blocks)(nil),    // 10: goccl.control.Blocks
+	(*Parcel)(nil),    // 8: goccl.control.Parcel
+	(*Envelope)(nil),  // 9: goccl.control.Envelope
+	(*Receipt)(nil),   // 10: goccl.control.Receipt
+	(*Blocks)(nil),    // 11: goccl.control.Blocks
 }
 var file_control_proto_depIdxs = []int32{
 	2,  // 0: goccl.control.Arrival.member:type_name -> goccl.control.Member
@@ -912,18 +1029,21 @@ var file_control_proto_depIdxs = []int32{
 	5,  // 4: goccl.control.Frame.failure:type_name -> goccl.control.Failure
 	6,  // 5: goccl.control.Frame.departures:type_name -> goccl.control.Departure
 	0,  // 6: goccl.control.Frame.farewell:type_name -> goccl.control.Farewell
-	5,  // 7: goccl.control.Blocks.failure:type_name -> goccl.control.Failure
-	1,  // 8: goccl.control.Rendezvous.Introduce:input_type -> goccl.control.Arrival
-	7,  // 9: goccl.control.Overlay.Link:input_type -> goccl.control.Frame
-	8,  // 10: goccl.control.Overlay.Deliver:input_type -> goccl.control.Envelope
-	3,  // 11: goccl.control.Rendezvous.Introduce:output_type -> goccl.control.Reply
-	7,  // 12: goccl.control.Overlay.Link:output_type -> goccl.control.Frame
-	9,  // 13: goccl.control.Overlay.Deliver:output_type -> goccl.control.Receipt
-	11, // [11:14] is the sub-list for method output_type
-	8,  // [8:11] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	8,  // 7: goccl.control.Frame.parcels:type_name -> goccl.control.Parcel
+	9,  // 8: goccl.control.Parcel.envelope:type_name -> goccl.control.Envelope
+	10, // 9: goccl.control.Parcel.receipt:type_name -> goccl.control.Receipt
+	5,  // 10: goccl.control.Blocks.failure:type_name -> goccl.control.Failure
+	1,  // 11: goccl.control.Rendezvous.Introduce:input_type -> goccl.control.Arrival
+	7,  // 12: goccl.control.Overlay.Link:input_type -> goccl.control.Frame
+	9,  // 13: goccl.control.Overlay.Deliver:input_type -> goccl.control.Envelope
+	3,  // 14: goccl.control.Rendezvous.Introduce:output_type -> goccl.control.Reply
+	7,  // 15: goccl.control.Overlay.Link:output_type -> goccl.control.Frame
+	10, // 16: goccl.control.Overlay.Deliver:output_type -> goccl.control.Receipt
+	14, // [14:17] is the sub-list for method output_type
+	11, // [11:14] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_control_proto_init() }
@@ -937,13 +1057,17 @@ func file_control_proto_init() {
 		(*Reply_Absent)(nil),
 		(*Reply_Roster)(nil),
 	}
+	file_control_proto_msgTypes[7].OneofWrappers = []any{
+		(*Parcel_Envelope)(nil),
+		(*Parcel_Receipt)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_control_proto_rawDesc), len(file_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

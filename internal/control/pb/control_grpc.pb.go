@@ -135,7 +135,7 @@ const (
 type OverlayClient interface {
 	// Link joins two neighbours. Every frame is a sign of life.
 	Link(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Frame, Frame], error)
-	// Deliver returns once the envelope has reached its rank, through relays if need be.
+	// Deliver takes an envelope for this rank that the links did not bring.
 	Deliver(ctx context.Context, in *Envelope, opts ...grpc.CallOption) (*Receipt, error)
 }
 
@@ -178,7 +178,7 @@ func (c *overlayClient) Deliver(ctx context.Context, in *Envelope, opts ...grpc.
 type OverlayServer interface {
 	// Link joins two neighbours. Every frame is a sign of life.
 	Link(grpc.BidiStreamingServer[Frame, Frame]) error
-	// Deliver returns once the envelope has reached its rank, through relays if need be.
+	// Deliver takes an envelope for this rank that the links did not bring.
 	Deliver(context.Context, *Envelope) (*Receipt, error)
 	mustEmbedUnimplementedOverlayServer()
 }
