@@ -143,10 +143,8 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 		return nil, fmt.Errorf("goccl: joining as rank %d of %d: %w", rank, size, err)
 	}
 	c.plane = plane
-	members, err := unpack[planner.Member](plane.Cards())
-	if err == nil {
-		c.job, err = planner.NewJob(members)
-	}
+	cards := plane.Cards() // each has a nonce
+	c.job, err = planner.SharedJob(string(cards[0]), func() ([]planner.Member, error) { return unpack[planner.Member](cards) })
 	if err != nil {
 		c.endLife()
 		return nil, errors.Join(fmt.Errorf("goccl: %w", err), plane.Close(0))

@@ -67,6 +67,7 @@ type Job struct {
 	places                []place // by rank
 	processes             int
 	crowding              map[uint64]float64 // ranks per core, by machine
+	hostPrices            *priceList         // nil unless the job is shared
 }
 
 type place struct{ host, seat int }

@@ -122,7 +122,7 @@ func (p *Planner) addOptions(c plan.Collective, root int) (options []*Option) {
 			Plan: func(rank int) *plan.Plan { return a.on(p.cluster, root)(rank) },
 		}
 		if root == 0 {
-			p.price(o, c, a)
+			p.priceOnce(o, c, a)
 		} else {
 			first := p.Options(c, 0)[i]
 			o.Name, o.tariff = first.Name, first.tariff
