@@ -190,6 +190,7 @@ func (c *Comm) start() {
 		}
 	}
 	c.engines.Self, c.engines.Size, c.engines.Summon = c.rank, c.size, c.summon
+	c.engines.Awaited.Store(int64(c.rank)) // or every rank that is still connecting would ask rank 0
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{
 		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,

@@ -8,15 +8,17 @@ import (
 )
 
 const (
-	// closeTime bounds all of Close's waiting on peers.
+	// closeTime bounds all of Close's waiting on peers, in a small job.
 	closeTime = 400 * time.Millisecond
 	// flushTime is the part of it that Sends still under way may take.
 	flushTime = 150 * time.Millisecond
 )
 
+func (c *Config) closeLimit() time.Duration { return c.scaled(closeTime, 4*time.Millisecond) }
+
 // Close flushes a pending abort and any Sends under way, tells all ranks that this one
 // left after that many calls, and releases everything. It takes a few milliseconds, or
-// under 500 ms if peers do not answer, which is not an error. Further calls do nothing.
+// closeLimit if peers do not answer, which is not an error. Further calls do nothing.
 func (p *Plane) Close(calls uint64) error {
 	p.stopOnce.Do(func() {
 		if p.roster != nil {
@@ -45,7 +47,7 @@ func (p *Plane) stopOperations() {
 }
 
 func (p *Plane) leave(calls uint64) {
-	ctx, cancel := context.WithTimeout(context.Background(), closeTime)
+	ctx, cancel := context.WithTimeout(context.Background(), p.cfg.closeLimit())
 	defer cancel()
 	flush, cancelFlush := context.WithTimeout(ctx, flushTime)
 	defer cancelFlush()

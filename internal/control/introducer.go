@@ -12,7 +12,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/goccl/goccl/internal/control/pb"
 )
@@ -283,7 +282,7 @@ func (in *introducer) completeLocked() {
 		m.Addrs = m.GetAddrs()[:min(len(m.GetAddrs()), maxAddrs)]
 		roster.Members = append(roster.Members, m)
 	}
-	encoded, err := proto.Marshal(roster)
+	encoded, err := encodeRoster(roster)
 	if err != nil {
 		in.failLocked(Cause{Broken, 0, "encode the roster: " + err.Error()})
 		return

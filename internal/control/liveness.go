@@ -126,7 +126,7 @@ func (p *Plane) doubtLocked(rank int, text string) {
 
 // doubtTime is longer than a leaver may take to hand over its news.
 func (p *Plane) doubtTime() time.Duration {
-	return p.cfg.scaled(closeTime+100*time.Millisecond, 2*time.Millisecond)
+	return p.cfg.closeLimit() + p.cfg.scaled(100*time.Millisecond, time.Millisecond)
 }
 
 func (p *Plane) postponeVerdictLocked() { p.verdictAt = time.Now().Add(p.doubtTime()) }

@@ -176,7 +176,7 @@ func TestSurvivorsOutliveAnyDepartures(t *testing.T) {
 }
 
 func TestOverlayDegreeIsLogarithmic(t *testing.T) {
-	for size, want := range map[int]int{1: 0, 2: 1, 3: 2, 8: 2, 64: 3, 1024: 5, 100_000: 9} {
+	for size, want := range map[int]int{1: 0, 2: 1, 3: 2, 8: 2, 64: 3, 1024: 4, 100_000: 7} {
 		if got := strides(size); len(got) != want {
 			t.Errorf("%d ranks dial %v, want %d strides", size, got, want)
 		}

@@ -11,10 +11,10 @@ import (
 )
 
 // strides lists how far round the ring each rank dials. Two short strides keep the ring
-// whole round a frozen rank; the rest grow fourfold, because handshakes dominate start-up.
+// whole round a frozen rank; the rest grow eightfold, because handshakes dominate start-up.
 func strides(size int) []int {
 	all := []int{1, 2}[:min(2, size-1)]
-	for s := 8; 2*s < size; s *= 4 {
+	for s := 8; 2*s < size; s *= 8 {
 		all = append(all, s)
 	}
 	return all

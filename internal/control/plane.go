@@ -2,7 +2,7 @@
 // liveness and abort, over gRPC under TLS keyed by the job's secret. It carries no payload.
 //
 // Rank 0 introduces the ranks and hands each the roster; after that no rank is special.
-// Each rank dials the ranks 1, 2, 8, 32, 128, ... places after it on a ring. These links
+// Each rank dials the ranks 1, 2, 8, 64, 512, ... places after it on a ring. These links
 // carry heartbeats and flood news (the first failure, and who has left) and relay
 // messages, all in both directions. When a rank goes, those that dialled it dial
 // the next rank instead, so the ranks that remain always form a ring.
@@ -101,7 +101,7 @@ func (p *Plane) Addrs() []netip.Addr { return p.addrsOf(p.cfg.Rank) }
 type Counts struct {
 	Connections int // dialled or accepted
 	Messages    int // received, for this rank or to pass on
-	Rounds      int // of gathers
+	Rounds      int // sends and receives of gathers, which follow one another
 }
 
 // Counts returns the totals since Join began.

@@ -39,17 +39,25 @@ func (p *Plane) relay(ctx context.Context, e *pb.Envelope) *pb.Receipt {
 	if int(e.GetTo()) == p.cfg.Rank {
 		return p.accept(e)
 	}
+	ctx, cancel := context.WithTimeout(ctx, p.relayTime())
+	defer cancel()
+	receipt := &pb.Receipt{Undelivered: true}
 	outcome := make(chan *pb.Receipt, 1)
-	p.mu.Lock()
-	p.passLocked(e, func(r *pb.Receipt) { outcome <- r })
-	p.mu.Unlock()
-	select {
-	case receipt := <-outcome:
-		return receipt
-	case <-time.After(p.relayTime()):
-	case <-ctx.Done():
+	for {
+		p.mu.Lock()
+		p.passLocked(e, func(r *pb.Receipt) { outcome <- r })
+		whole := len(p.departures) == 0 && len(p.doubts) == 0
+		p.mu.Unlock()
+		select {
+		case receipt = <-outcome:
+		case <-ctx.Done():
+			return receipt
+		}
+		// While no rank has gone, a relay that finds no way on is still joining.
+		if !receipt.GetUndelivered() || !whole || !sleep(ctx, p.relayTime()/64) {
+			return receipt
+		}
 	}
-	return &pb.Receipt{Undelivered: true}
 }
 
 // passLocked sends an envelope one hop on. Unless the plane shuts down, done runs once,

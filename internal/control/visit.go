@@ -4,11 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
-
-	"google.golang.org/protobuf/proto"
 
 	"github.com/goccl/goccl/internal/control/pb"
 	"github.com/goccl/goccl/internal/keys"
@@ -163,10 +160,8 @@ func (v *visitor) outcome(reply *pb.Reply) (*pb.Roster, error) {
 	case *pb.Reply_Refusal:
 		return nil, Cause{Mismatch, v.cfg.Rank, printable(kind.Refusal)}
 	}
-	roster := &pb.Roster{}
-	unusable := func(m *pb.Member) bool { return !validMember(m) || !roster.GetOneHost() && len(m.GetAddrs()) == 0 }
-	if proto.Unmarshal(reply.GetRoster(), roster) != nil || len(roster.GetMembers()) != v.cfg.Size ||
-		slices.ContainsFunc(roster.GetMembers(), unusable) {
+	roster, err := decodeRoster(reply.GetRoster())
+	if err != nil || len(roster.GetMembers()) != v.cfg.Size {
 		return nil, Cause{Broken, 0, "it sent a malformed roster"}
 	}
 	return roster, nil

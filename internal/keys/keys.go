@@ -51,8 +51,8 @@ func Derive(secret []byte) (*Keys, error) {
 func (k *Keys) base() *tls.Config {
 	return &tls.Config{
 		MinVersion:                  tls.VersionTLS13,
-		CurvePreferences:            []tls.CurveID{tls.X25519},
-		NextProtos:                  []string{"h2"}, // gRPC insists
+		CurvePreferences:            []tls.CurveID{tls.CurveP256}, // the fastest in Go
+		NextProtos:                  []string{"h2"},               // gRPC insists
 		SessionTicketsDisabled:      true,
 		DynamicRecordSizingDisabled: true,
 		VerifyConnection: func(s tls.ConnectionState) error {

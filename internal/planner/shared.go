@@ -1,46 +1,29 @@
 package planner
 
 import (
-	"runtime"
 	"sync"
-	"weak"
 
+	"github.com/goccl/goccl/internal/shared"
 	"github.com/goccl/goccl/plan"
 )
 
-// joined holds, for as long as any rank uses them, the jobs that have ranks in this process.
-var joined = struct {
-	sync.Mutex
-	jobs map[string]weak.Pointer[Job]
-}{jobs: map[string]weak.Pointer[Job]{}}
+var joined shared.Table[Job]
 
 // SharedJob is NewJob for ranks that have joined. Those of one process get the same
 // Job, and price host plans once between them, so all must give ForHost a like wiring.
 // No other job may ever have the same name.
 func SharedJob(name string, members func() ([]Member, error)) (*Job, error) {
-	joined.Lock()
-	defer joined.Unlock()
-	if j := joined.jobs[name].Value(); j != nil {
-		return j, nil
-	}
-	list, err := members()
-	if err != nil {
-		return nil, err
-	}
-	j, err := NewJob(list)
-	if err != nil {
-		return nil, err
-	}
-	j.hostPrices = &priceList{priced: map[uint64]*Option{}}
-	joined.jobs[name] = weak.Make(j)
-	runtime.AddCleanup(j, func(name string) {
-		joined.Lock()
-		defer joined.Unlock()
-		if joined.jobs[name].Value() == nil {
-			delete(joined.jobs, name)
+	return joined.Get(name, func() (*Job, error) {
+		list, err := members()
+		if err != nil {
+			return nil, err
 		}
-	}, name)
-	return j, nil
+		j, err := NewJob(list)
+		if err == nil {
+			j.hostPrices = &priceList{priced: map[uint64]*Option{}}
+		}
+		return j, err
+	})
 }
 
 type priceList struct {

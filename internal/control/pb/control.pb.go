@@ -334,7 +334,7 @@ type Reply_Absent struct {
 }
 
 type Reply_Roster struct {
-	// A Roster, encoded once for all ranks.
+	// A Roster, encoded and deflated once for all ranks.
 	Roster []byte `protobuf:"bytes,4,opt,name=roster,proto3,oneof"`
 }
 
@@ -866,8 +866,10 @@ func (x *Receipt) GetUndelivered() bool {
 
 // Blocks is the body of one round of a gather.
 type Blocks struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Blocks [][]byte               `protobuf:"bytes,1,rep,name=blocks,proto3" json:"blocks,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The blocks end to end, and the length of each.
+	Joined  []byte   `protobuf:"bytes,1,opt,name=joined,proto3" json:"joined,omitempty"`
+	Lengths []uint32 `protobuf:"varint,3,rep,packed,name=lengths,proto3" json:"lengths,omitempty"`
 	// Set instead when a rank has left without taking part.
 	Failure       *Failure `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -904,9 +906,16 @@ func (*Blocks) Descriptor() ([]byte, []int) {
 	return file_control_proto_rawDescGZIP(), []int{10}
 }
 
-func (x *Blocks) GetBlocks() [][]byte {
+func (x *Blocks) GetJoined() []byte {
 	if x != nil {
-		return x.Blocks
+		return x.Joined
+	}
+	return nil
+}
+
+func (x *Blocks) GetLengths() []uint32 {
+	if x != nil {
+		return x.Lengths
 	}
 	return nil
 }
@@ -978,9 +987,10 @@ const file_control_proto_rawDesc = "" +
 	"\x04body\x18\a \x01(\fR\x04body\"C\n" +
 	"\aReceipt\x12\x16\n" +
 	"\x06answer\x18\x01 \x01(\fR\x06answer\x12 \n" +
-	"\vundelivered\x18\x02 \x01(\bR\vundelivered\"R\n" +
+	"\vundelivered\x18\x02 \x01(\bR\vundelivered\"l\n" +
 	"\x06Blocks\x12\x16\n" +
-	"\x06blocks\x18\x01 \x03(\fR\x06blocks\x120\n" +
+	"\x06joined\x18\x01 \x01(\fR\x06joined\x12\x18\n" +
+	"\alengths\x18\x03 \x03(\rR\alengths\x120\n" +
 	"\afailure\x18\x02 \x01(\v2\x16.goccl.control.FailureR\afailure*P\n" +
 	"\bFarewell\x12\x18\n" +
 	"\x14FAREWELL_UNSPECIFIED\x10\x00\x12\x14\n" +
