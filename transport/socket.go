@@ -27,9 +27,6 @@ const (
 	stagger = 200 * time.Millisecond
 	// dialLimit gives up on an address that drops packets, within attemptLimit.
 	dialLimit = 10 * time.Second
-	// socketsBetweenHosts is the default. Clouds cap a flow at 5 to 10 Gb/s, and four
-	// such flows carry what one core can feed.
-	socketsBetweenHosts = 4
 )
 
 // Bundle is the sockets of one link, in the same order at both ends.
@@ -171,14 +168,6 @@ func (p *Pair) dial(ctx context.Context, network string) (*Bundle, error) {
 		return nil, errors.Join(err, b.Close())
 	}
 	return b, nil
-}
-
-func defaultSockets(conn net.Conn) int {
-	from, isTCP := conn.LocalAddr().(*net.TCPAddr)
-	if !isTCP || from.IP.IsLoopback() || from.IP.Equal(conn.RemoteAddr().(*net.TCPAddr).IP) {
-		return 1
-	}
-	return socketsBetweenHosts
 }
 
 // race returns the first address to prove itself, or why each one failed.

@@ -27,7 +27,7 @@ import (
 )
 
 type options struct {
-	perf                          string
+	perf, congestion              string
 	hosts                         []int
 	types                         []string
 	perHost, megabits, iterations int
@@ -51,6 +51,7 @@ func parse(args []string) (o options, err error) {
 	flags.IntVar(&o.perHost, "ranks-per-host", 1, "processes on each host")
 	flags.IntVar(&o.megabits, "rate", 1000, "the line rate in Mb/s")
 	flags.IntVar(&o.iterations, "iters", 5, "timed calls for each placement")
+	flags.StringVar(&o.congestion, "congestion", "cubic", "TCP's congestion control")
 	flags.Var(&o.size, "size", "bytes in the buffer; K, M and G are powers of 1024")
 	switch err := flags.Parse(args); {
 	case err != nil:
@@ -103,7 +104,7 @@ func (o options) measure(ctx context.Context, hosts int, dataType string) (r res
 		return r, err
 	}
 	defer func() { err = errors.Join(err, lab.Close()) }()
-	if err := lab.Shape(ctx, o.megabits); err != nil {
+	if err := errors.Join(lab.Shape(ctx, o.megabits), lab.UseCongestionControl(ctx, o.congestion)); err != nil {
 		return r, err
 	}
 	const path = "/run/report.json" // the lab has a /run of its own
@@ -116,7 +117,7 @@ func (o options) measure(ctx context.Context, hosts int, dataType string) (r res
 		return r, errors.Join(errors.New("allreduce_perf did not report one row"), err)
 	}
 	r = report.Results[0]
-	calls := 2 * (1 + o.iterations + 1) // each placement is warmed up, timed and checked
+	calls := 1 + 2*(1+o.iterations+1) // one to connect; then each placement is warmed up, timed and checked
 	for _, h := range lab.Hosts {
 		sent, err := h.Sent(ctx)
 		if err != nil {
@@ -134,7 +135,7 @@ func (o options) runRanks(ctx context.Context, lab *netlab.Lab, args ...string) 
 	group, ctx := errgroup.WithContext(ctx)
 	for rank := range ranks {
 		cmd := lab.Hosts[rank/o.perHost].Command(ctx, argv...)
-		cmd.Env = append(cmd.Env, "NCCL_COMM_ID=host0:29500", "GOCCL_TOKEN="+token, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks))
+		cmd.Env = append(cmd.Env, "NCCL_COMM_ID="+lab.Hosts[0].IPv4+":29500", "GOCCL_TOKEN="+token, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks))
 		group.Go(func() error {
 			if out, err := cmd.CombinedOutput(); err != nil {
 				return fmt.Errorf("rank %d: %w\n%s", rank, err, bytes.TrimSpace(out))

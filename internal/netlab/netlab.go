@@ -128,6 +128,17 @@ func (l *Lab) Shape(ctx context.Context, megabits int) error {
 	return err
 }
 
+// UseCongestionControl has TCP between the hosts run one of the kernel's algorithms.
+func (l *Lab) UseCongestionControl(ctx context.Context, name string) error {
+	for _, h := range l.Hosts {
+		out, err := h.Command(ctx, "ip", "route", "replace", "10.77.0.0/24", "dev", "eth0", "congctl", name).CombinedOutput()
+		if err != nil {
+			return fmt.Errorf("congestion control %q: %w: %s", name, err, bytes.TrimSpace(out))
+		}
+	}
+	return nil
+}
+
 // Sent returns the bytes that have left by eth0. Headers count once for each batch of
 // segments, since the link offloads segmentation.
 func (h *Host) Sent(ctx context.Context) (int, error) {
