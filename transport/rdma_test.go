@@ -185,6 +185,22 @@ func TestRDMAFailsOverForAnIdleSender(t *testing.T) {
 	take(t, b, nil, 1, payload(1, slotBytes))
 }
 
+func TestRDMAWithoutTCPOutlastsFlaps(t *testing.T) {
+	c := newRDMACouple(t, "rxe0", "rxe2", "GOCCL_TRANSPORT", "ib", "NCCL_IB_TIMEOUT", "20")
+	a, b := c.hostLinks(t, slotBytes)
+	for tag := range uint64(3) {
+		t.Run("down", func(t *testing.T) {
+			guesttest.Unplug(t, 0)
+			put(t, a, tag, payload(tag, slotBytes))
+			for range 5 {
+				a.Sleep(transport.Message, 100*time.Millisecond)
+			}
+		})
+		take(t, b, a, tag, payload(tag, slotBytes))
+	}
+	c.log.Once(t, "WARN", "died", "over rxe0:1 to rxe2:1")
+}
+
 func TestRDMAWithNowhereToGoSaysWhy(t *testing.T) {
 	c := newRDMACouple(t, "rxe0", "rxe2", "GOCCL_TRANSPORT", "ib")
 	a, b := c.hostLinks(t, slotBytes)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/bits"
 	"strings"
 	"sync"
@@ -91,7 +92,10 @@ type channel struct {
 	side            int             // in a pairing
 	ours, theirs    offer
 	stripes, spares []pairing
-	strikes         map[pairing]int // the keeper's
+	// The keeper's: how often each pairing has broken, and the notes that both ends had
+	// received at the last move.
+	strikes map[pairing]int
+	carried uint64
 
 	control           []byte // holds the following
 	probeIn, probeOut []byte
@@ -157,8 +161,8 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 	c.rails = newRails(found, len(c.notesIn), c.config.RDMA)
 	c.log.Info(fmt.Sprintf("%d -> %d runs on %v", p.Rank, p.Peer, c.rails), "writes", map[bool]string{false: "into host memory", true: "into the GPU"}[c.in.onGPU])
 	if len(failures) > 0 && p.Leads() {
-		c.log.Warn(fmt.Sprintf("ranks %d and %d cannot use all their nearest NICs, and run on %v", p.Rank, p.Peer, c.rails),
-			"cause", strings.Join(failures, "; "))
+		c.warn(fmt.Sprintf("ranks %d and %d cannot use all their nearest NICs, and run on %v", p.Rank, p.Peer, c.rails),
+			slog.String("cause", strings.Join(failures, "; ")))
 	}
 	c.tasks.Go(c.keep)
 	return nil

@@ -45,7 +45,7 @@ func agree[T any](ctx context.Context, p *transport.Pair, ours T, failure error)
 }
 
 // findRails returns the stripes that work, or else the first spare that does, and why
-// others failed. A pairing that has broken once is tried last, and twice never.
+// others failed. A pairing with one strike is tried last, and one with two never.
 func (c *channel) findRails(ctx context.Context) (found []*rail, failures []string) {
 	struck := func(list []pairing, times int) []pairing {
 		return slices.DeleteFunc(slices.Clone(list), func(p pairing) bool { return c.strikes[p] != times })

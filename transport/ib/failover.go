@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
+	"time"
 
 	"github.com/goccl/goccl/transport"
 )
@@ -13,6 +15,7 @@ import (
 // keep moves the channel whenever either end finds a fault. It has a goroutine of its
 // own because the link's owner may be idle when the peer needs the move.
 func (c *channel) keep() {
+	var failure error
 	for rs := c.rails; rs != nil && c.life.Err() == nil; {
 		select {
 		case <-rs.failed:
@@ -23,9 +26,8 @@ func (c *channel) keep() {
 		case <-c.life.Done():
 			continue
 		}
-		var err error
-		if rs, err = c.move(); err != nil {
-			c.end(err)
+		if rs, failure = c.move(); failure != nil {
+			c.end(failure)
 		}
 	}
 	c.end(c.standby.carry())
@@ -33,7 +35,11 @@ func (c *channel) keep() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.retire()
-	c.err = cmp.Or(c.err, context.Cause(c.life))
+	// A peer that has failed with us may hang up first, which says less.
+	if cause := context.Cause(c.life); failure == nil || errors.Is(cause, errLeft) {
+		failure = cause
+	}
+	c.err = cmp.Or(c.err, failure)
 }
 
 // retire needs the lock.
@@ -69,14 +75,9 @@ func (c *channel) move() (*rails, error) {
 	if err != nil {
 		return nil, err
 	}
-	if ours.Blamed != nil {
-		c.strikes[*ours.Blamed]++
-	}
-	if theirs.Blamed != nil && (ours.Blamed == nil || *theirs.Blamed != *ours.Blamed) {
-		c.strikes[*theirs.Blamed]++
-	}
+	c.blame(ours, theirs)
 	cause := cmp.Or(ours.Fault, theirs.Fault)
-	found, failures := c.findRails(c.life)
+	found, failures := c.awaitRails(old.patience)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -92,10 +93,45 @@ func (c *channel) move() (*rails, error) {
 		return nil, err
 	}
 	if c.pair.Leads() {
-		c.log.Warn(fmt.Sprintf("the RDMA link between ranks %d and %d died; they carry on over %s", c.pair.Rank, c.pair.Peer, way), "cause", cause)
+		c.warn(fmt.Sprintf("the RDMA link between ranks %d and %d died; they carry on over %s", c.pair.Rank, c.pair.Peer, way), slog.String("cause", cause))
 	}
 	c.ship()
 	return c.rails, nil
+}
+
+// blame counts a second strike only if nothing has got through since the first. A link
+// may thus flap any number of times, but one that passes only probes is given up.
+func (c *channel) blame(ours, theirs account) {
+	carried := ours.Received + theirs.Received
+	if ours.Blamed != nil && theirs.Blamed != nil && *ours.Blamed == *theirs.Blamed {
+		theirs.Blamed = nil
+	}
+	for _, p := range []*pairing{ours.Blamed, theirs.Blamed} {
+		if p != nil && carried == c.carried {
+			c.strikes[*p]++
+		} else if p != nil {
+			c.strikes[*p] = 1
+		}
+	}
+	c.carried = carried
+}
+
+// awaitRails is findRails. If tcp is forbidden, it gives a port as long to come back as
+// the NIC's own retries would have.
+func (c *channel) awaitRails(patience time.Duration) (found []*rail, failures []string) {
+	for start := time.Now(); ; {
+		if found, failures = c.findRails(c.life); len(found) > 0 || c.ours.TCP && c.theirs.TCP {
+			return found, failures
+		}
+		ours := patience == 0 || time.Since(start) < patience
+		if theirs, err := transport.Swap(c.life, c.pair, ours); err != nil || !ours || !theirs {
+			return nil, failures
+		}
+		select {
+		case <-time.After(2 * watchEvery):
+		case <-c.life.Done():
+		}
+	}
 }
 
 // rewind has the notes after the peer's last shipped again, from outbox to inbox.

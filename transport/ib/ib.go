@@ -8,6 +8,7 @@
 package ib
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -25,7 +26,7 @@ type Transport struct {
 	// host and gpu are the ports as seen from each kind of memory.
 	host, gpu offer
 	direct    gpuDirect
-	warnLimit sync.Once
+	warned    sync.Map // by text
 }
 
 // New finds the ports that the settings allow, and opens none. Until the rank is
@@ -91,9 +92,14 @@ func (t *Transport) checkLimit() error {
 		return fmt.Errorf("%s, and RDMA needs at least %d KiB", describeLimit(), leastLockLimit>>10)
 	}
 	if lockLimit() < ampleLockLimit {
-		t.warnLimit.Do(func() {
-			t.log.Warn(describeLimit() + ", so RDMA may use smaller buffers and copy more; set it to unlimited")
-		})
+		t.warn(describeLimit() + ", so RDMA may use smaller buffers and copy more; set it to unlimited")
 	}
 	return nil
+}
+
+// warn says each thing once, though a pair may have several links.
+func (t *Transport) warn(text string, attrs ...slog.Attr) {
+	if _, again := t.warned.LoadOrStore(text, true); !again {
+		t.log.LogAttrs(context.Background(), slog.LevelWarn, text, attrs...)
+	}
 }

@@ -254,7 +254,10 @@ func TestRDMAStagesWithOneWarningIfGPUDirectFails(t *testing.T) {
 		// The NIC keeps the old pages, and the emulated GPU gets new ones.
 		"did not reach the GPU": func(n gpuRegistrar, g gpuExporter, p cuda.Ptr, size int) (*verbs.MR, error) {
 			mr, err := registerGPU(n, g, p, size)
-			_, _, _ = unix.Syscall(unix.SYS_MADVISE, uintptr(p), uintptr(size), unix.MADV_DONTNEED)
+			const fresh = unix.MAP_FIXED | unix.MAP_PRIVATE | unix.MAP_ANONYMOUS
+			if _, _, errno := unix.Syscall6(unix.SYS_MMAP, uintptr(p), uintptr(size), unix.PROT_READ|unix.PROT_WRITE, fresh, 0, 0); errno != 0 {
+				t.Error(errno)
+			}
 			return mr, err
 		},
 	} {

@@ -122,8 +122,10 @@ func (r *relay) run() error {
 			return err
 		case moved:
 			pace = spin.Backoff{}
-		case !busy:
-			r.rest(time.Second)
+		case closing:
+			r.rest(watchEvery)
+		case !busy: // so a port may flap unseen
+			r.rest(time.Hour)
 			pace = spin.Backoff{}
 		case !pace.Spin():
 			if nap := pace.Yield(); nap > 0 {
