@@ -35,8 +35,6 @@ type Comm struct {
 	history history
 	// unchecked is the latest call whose return did not show that all ranks had made it alike.
 	unchecked atomic.Uint64
-	// transfers counts the starts and ends of transfers on host memory.
-	transfers atomic.Uint64
 	// lastCall is the last call that every rank is still there for.
 	lastCall atomic.Uint64
 	engines  engine.Rank
@@ -48,7 +46,7 @@ type Comm struct {
 	departed struct {
 		rank int
 		at   time.Time
-		all  map[int]bool
+		all  map[int]time.Time
 	}
 	closed bool
 

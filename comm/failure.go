@@ -68,13 +68,21 @@ func (c *Comm) heardFailure(cause control.Cause) { c.stop(errorOf(cause)) }
 
 func (c *Comm) heardDeparture(rank int, calls uint64) {
 	c.mu.Lock()
-	c.departed.all[rank] = true
+	c.departed.all[rank] = time.Now()
 	if calls < c.lastCall.Load() {
 		c.departed.rank, c.departed.at = rank, time.Now()
 		c.lastCall.Store(calls)
 	}
 	c.mu.Unlock()
 	c.checkDepartures()
+}
+
+// gone gives what a rank sent before it left a second to arrive.
+func (c *Comm) gone(rank int) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	at, left := c.departed.all[rank]
+	return left && time.Since(at) > time.Second
 }
 
 func (c *Comm) checkDepartures() {
@@ -127,6 +135,9 @@ func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {
 		if cause.Text, _ = c.compare(link.Peer, 0); cause.Text == "" {
 			cause.Text = fmt.Sprintf("rank %d got data from rank %d that was sent by another call, or with another type or length", c.rank, link.Peer)
 		}
+	case errors.Is(err, engine.ErrGone) && errors.As(err, &link):
+		cause.Reason, cause.Rank = control.Closed, link.Peer
+		cause.Text = fmt.Sprintf("it closed its communicator while rank %d had a Send or Recv for it", c.rank)
 	case errors.As(err, &link):
 		cause.Rank, cause.Text = link.Peer, fmt.Sprintf("its link to rank %d failed: %v", c.rank, link.Err)
 		c.awaitVerdict()

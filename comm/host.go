@@ -129,10 +129,7 @@ func (h *hostSide) flush(ctx context.Context) error {
 	if len(h.transfers) == 0 {
 		return nil
 	}
-	count := &h.comm.transfers
-	spin.Publish64(count, count.Load()+1)
 	err := h.engine.Transfer(ctx, h.transfers)
-	spin.Publish64(count, count.Load()+1)
 	for i := range h.transfers {
 		h.transfers[i].Dst, h.transfers[i].Src = nil, nil
 	}

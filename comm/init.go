@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/goccl/goccl/internal/control"
 	"github.com/goccl/goccl/internal/hostmem"
@@ -124,7 +125,7 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 func join(ctx context.Context, id ID, rank, size, device int, o *options, found topology) (*Comm, error) {
 	c := &Comm{rank: rank, size: size, config: o.config, topology: found, log: o.log.With("rank", rank), closeDone: make(chan struct{})}
 	c.gpu.ordinal.Store(int64(device))
-	c.gpu.comm, c.gpu.ready, c.host.ready, c.departed.all = c, make(chan struct{}), make(chan struct{}), map[int]bool{}
+	c.gpu.comm, c.gpu.ready, c.host.ready, c.departed.all = c, make(chan struct{}), make(chan struct{}), map[int]time.Time{}
 	c.lastCall.Store(math.MaxUint64)
 	c.engines.Life, c.endLife = context.WithCancel(context.Background())
 	c.rdma = ib.New(o.config, c.log)
@@ -189,7 +190,7 @@ func (c *Comm) start() {
 			neighbours++
 		}
 	}
-	c.engines.Self, c.engines.Size, c.engines.Summon = c.rank, c.size, c.summon
+	c.engines.Self, c.engines.Size, c.engines.Summon, c.engines.Gone = c.rank, c.size, c.summon, c.gone
 	c.engines.Awaited.Store(int64(c.rank)) // or every rank that is still connecting would ask rank 0
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{

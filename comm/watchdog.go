@@ -30,7 +30,6 @@ func (c *Comm) watch() {
 			return
 		case now := <-ticker.C:
 			w.checkDepartures()
-			w.checkTransfers()
 			w.checkDevice(now)
 			w.checkPeers(now)
 		}
@@ -45,25 +44,6 @@ type watchdog struct {
 	since   time.Time
 	inquiry time.Duration
 	warned  bool
-	// The transfers that were under way at the last look, and for how many
-	// looks they have waited for a rank that has left.
-	transfersSeen, orphaned uint64
-}
-
-// checkTransfers ends a wait for a rank that has left. What it sent before may
-// still be on its way, so that is given time to arrive.
-func (w *watchdog) checkTransfers() {
-	seen, peer := w.transfers.Load(), int(w.engines.Awaited.Load())
-	w.mu.Lock()
-	gone := w.departed.all[peer]
-	w.mu.Unlock()
-	if w.orphaned++; seen%2 == 0 || seen != w.transfersSeen || !gone {
-		w.transfersSeen, w.orphaned = seen, 0
-	}
-	if time.Duration(w.orphaned)*watchEvery > time.Second {
-		cause := control.Cause{Reason: control.Closed, Rank: peer, Text: fmt.Sprintf("it closed its communicator while rank %d had a Send or Recv for it", w.rank)}
-		w.abort(cause, errorOf(cause))
-	}
 }
 
 func (w *watchdog) checkDevice(now time.Time) {

@@ -4,11 +4,15 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 )
 
 // Transfers have links of their own, one for each direction of a pair. A message
 // that waits for its Recv then blocks no collective, and the two directions
 // need not keep step.
+
+// orphanAfter is how long a transfer waits before it asks whether its peer has left.
+const orphanAfter = 200 * time.Millisecond
 
 // Directions, from our side.
 const (
@@ -64,7 +68,8 @@ func (d *duplexes[L]) start(peer int, summon bool) *duplex[L] {
 	go func() {
 		defer close(x.ready)
 		if summon {
-			if x.err = d.rank.Summon(d.rank.Life, peer, d.device); x.err != nil {
+			if err := d.rank.Summon(d.rank.Life, peer, d.device); err != nil {
+				x.err = &LinkError{peer, err}
 				return
 			}
 		}
@@ -83,11 +88,17 @@ func (d *duplexes[L]) await(ctx context.Context, peer int) ([2]*L, error) {
 	if x == nil {
 		return [2]*L{}, ErrAborted
 	}
-	select {
-	case <-x.ready:
-		return x.links, x.err
-	case <-ctx.Done():
-		return [2]*L{}, ctx.Err()
+	for {
+		select {
+		case <-x.ready:
+			return x.links, x.err
+		case <-ctx.Done():
+			return [2]*L{}, ctx.Err()
+		case <-time.After(orphanAfter):
+			if err := d.rank.orphaned(peer, orphanAfter); err != nil {
+				return [2]*L{}, err
+			}
+		}
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -28,6 +29,8 @@ type Rank struct {
 	Crowd spin.Crowd
 	// Summon has a peer call its engine's Summoned, whatever else it is doing.
 	Summon func(ctx context.Context, peer int, device bool) error
+	// Gone reports whether a peer left so long ago that all it sent has arrived.
+	Gone func(peer int) bool
 
 	// Aborted ends every wait. It is never cleared. Life ends soon after it
 	// is set, for the waits that do not poll.
@@ -54,6 +57,9 @@ var ErrAborted = errors.New("the call was aborted")
 // ErrRevoked says that a peer failed while it lent us its buffers.
 var ErrRevoked = errors.New("the peer has abandoned the call")
 
+// ErrGone says that a transfer waits for a peer that has left.
+var ErrGone = errors.New("the peer has left")
+
 // LinkError is a failure on the link to a peer. It wraps transport.ErrTag if
 // the peer is in another call.
 type LinkError struct {
@@ -78,6 +84,14 @@ func (r *Rank) ended(ctx context.Context) error {
 		return ErrAborted
 	}
 	return ctx.Err()
+}
+
+// orphaned ends a transfer's wait, of the given length, for a peer that has left.
+func (r *Rank) orphaned(peer int, waited time.Duration) error {
+	if waited >= orphanAfter && r.Gone(peer) {
+		return &LinkError{peer, ErrGone}
+	}
+	return nil
 }
 
 // await polls until done, for what nothing wakes us from.

@@ -51,6 +51,7 @@ type HostRoute struct {
 	landers  []transport.Direct // whose peers' NICs may write our output
 	// Operands of the widest step.
 	operands, srcs, dsts [][]byte // the last two are halves of the first
+	transfers            bool     // it serves Send and Recv, whose peers may leave at any time
 	never                bool
 
 	// The call in hand.

@@ -61,6 +61,7 @@ func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error 
 		lines := new([2]hostLine)
 		for direction, p := range []*plan.Plan{inbound: plan.Recv(x.Peer), outbound: plan.Send(x.Peer)} {
 			lines[direction] = hostLine{peer: x.Peer, route: h.newRoute(p, func(int) *hostPeer { return links[direction] })}
+			lines[direction].route.transfers = true
 		}
 		t.lines[x.Peer] = lines
 	}
@@ -123,7 +124,11 @@ func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
 		} else if err := h.ended(ctx); err != nil {
 			return err
 		} else if b.Pause(); b.Waited > spin.Nap {
-			h.Awaited.Store(int64(t.active[int(b.Waited/spin.Nap)%len(t.active)].peer))
+			peer := t.active[int(b.Waited/spin.Nap)%len(t.active)].peer
+			if err := h.orphaned(peer, b.Waited); err != nil {
+				return err
+			}
+			h.Awaited.Store(int64(peer))
 		}
 	}
 	return nil

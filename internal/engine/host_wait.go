@@ -118,6 +118,11 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 		return err
 	}
 	if nap := b.Yield(); nap > 0 {
+		if r.transfers {
+			if err := r.orphaned(p.Peer, b.Waited); err != nil {
+				return err
+			}
+		}
 		r.Awaited.Store(int64(p.Peer))
 		q.Sleep(e, min(nap, longest))
 	}
