@@ -2,8 +2,8 @@ package comm
 
 import "context"
 
-// WarmUp makes the links that collectives on host memory need, which otherwise
-// the first call that needs each does. All ranks call it together.
+// WarmUp makes the links that calls on host memory need, Send and Recv too, which
+// otherwise the first call that needs each does. All ranks call it together.
 func (c *Comm) WarmUp(ctx context.Context) error {
 	return c.warmUp(ctx, false, func() error {
 		for _, option := range c.host.planner().Everyday() {
@@ -11,7 +11,7 @@ func (c *Comm) WarmUp(ctx context.Context) error {
 				return err
 			}
 		}
-		return nil
+		return c.host.engine.ConnectTransfers(ctx)
 	})
 }
 
@@ -28,7 +28,7 @@ func (c *Comm) WarmUpDevice(ctx context.Context) error {
 				return err
 			}
 		}
-		return nil
+		return c.gpu.engine.Load().ConnectTransfers(ctx)
 	})
 }
 

@@ -58,6 +58,15 @@ func (d *Device) allowTransfers() (err error) {
 // Summoned connects to a peer that has a transfer to make. Any goroutine may call it.
 func (d *Device) Summoned(peer int) { d.transfers.duplexes.start(peer, false) }
 
+// ConnectTransfers makes the links for transfers with every peer.
+func (d *Device) ConnectTransfers(ctx context.Context) error {
+	list := make([]DeviceTransfer, d.Size)
+	for peer := range list {
+		list[peer].Peer = peer
+	}
+	return d.connectTransfers(ctx, list)
+}
+
 func (d *Device) connectTransfers(ctx context.Context, list []DeviceTransfer) error {
 	t := &d.transfers
 	for i := range list {

@@ -33,6 +33,15 @@ type hostLine struct {
 // Summoned connects to a peer that has a transfer to make. Any goroutine may call it.
 func (h *Host) Summoned(peer int) { h.transfers.duplexes.start(peer, false) }
 
+// ConnectTransfers makes the links for transfers with every peer.
+func (h *Host) ConnectTransfers(ctx context.Context) error {
+	list := make([]HostTransfer, h.Size)
+	for peer := range list {
+		list[peer].Peer = peer
+	}
+	return h.connectTransfers(ctx, list)
+}
+
 func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error {
 	t := &h.transfers
 	if t.lines == nil {
