@@ -104,7 +104,7 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 		return err
 	}
 	if g.planner == nil {
-		if err := c.startDeviceFor(ctx, b); err != nil {
+		if b, err = c.startDeviceFor(ctx, b); err != nil {
 			return err
 		}
 	}
@@ -124,15 +124,22 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 }
 
 // startDeviceFor counts as a call, so that a rank that makes another is found out.
-func (c *Comm) startDeviceFor(ctx context.Context, b *batch) error {
-	sig := b.sigs[0]
-	if len(b.calls) > 1 || sig.Kind == kindSend {
-		sig = signature{Kind: kindWarmUp, Device: true}
+// It has the place and the signature that it would have if the calls were made
+// one by one, and so returns those that are left of a batch that is not empty.
+func (c *Comm) startDeviceFor(ctx context.Context, b *batch) (*batch, error) {
+	sig := signature{Kind: kindWarmUp, Device: true}
+	if !slices.ContainsFunc(b.calls, func(k Call) bool { return k.kind.twoSided() }) {
+		for ; b.sigs[0].Count == 0 && b.sigs[0].Kind != kindAllToAllV; b = (&batch{calls: b.calls[1:], sigs: b.sigs[1:]}) {
+			if err := c.gpu.collective(ctx, &b.calls[0], &b.sigs[0]); err != nil {
+				return nil, err
+			}
+		}
+		sig = b.sigs[0]
 	}
 	if _, err := c.begin(ctx, &sig); err != nil {
-		return err
+		return nil, err
 	}
-	return c.startDevice(ctx)
+	return b, c.startDevice(ctx)
 }
 
 // failOnDevice is fail, and then takes the buffers back from all kernels.
