@@ -31,6 +31,7 @@ type deviceTransfers struct {
 	relays []*deviceLink
 	table  []gpu.Transfer
 	args   gpu.TransferArgs
+	aside  *sideStream
 }
 
 // deviceLine is the route of one link, or of copies within the rank.
@@ -191,30 +192,4 @@ func (d *Device) tabulate(list []DeviceTransfer) (err error) {
 		t.args.Table, err = d.table(hostmem.As[uint64](hostmem.AsBytes(t.table)))
 	}
 	return err
-}
-
-// launchGatedTransfers has one stream to put all lines in. They take turns, a
-// round each, and the receives run a round behind the sends.
-func (d *Device) launchGatedTransfers(list []DeviceTransfer) error {
-	rounds := 0
-	for _, line := range d.transfers.active {
-		rounds = max(rounds, line.rounds)
-	}
-	for turn := range 2 * (rounds + 1) {
-		sends := turn%2 == 0
-		for i := range list {
-			x := &list[i]
-			round := turn/2 - turn%2 - x.firstRound
-			if x.Send != sends || round < 0 || round >= int(x.call.args.Rounds) {
-				continue
-			}
-			if round == 0 {
-				x.line.restartGates()
-			}
-			if err := d.launchRound(&gatedCall{&x.call, x.call.args}, x.line.plan.Channels[0], round); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
