@@ -41,3 +41,12 @@ func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, p
 
 // Gated reports whether the rank's kernels may not spin.
 func (c *Comm) Gated() bool { return c.gpu.engine.Load().Gated }
+
+// Calls returns the number of passes that the rank has begun.
+func (c *Comm) Calls() uint64 { return c.history.calls.Load() }
+
+// Difference describes the first call on which a peer disagrees, if there is one.
+func (c *Comm) Difference(peer int) string {
+	difference, _ := c.compare(peer, 0)
+	return difference
+}

@@ -12,6 +12,7 @@
 //	GOCCL_TEST_MPS=1          report the Multi-Process Service
 //	GOCCL_TEST_P2P=deny       refuse access between devices, and every Import
 //	GOCCL_TEST_P2P=zeros      make Import succeed, but map unrelated memory
+//	GOCCL_TEST_LAUNCHES=file  list each launch's blocks in file, whose name gains the process id
 //	GOCCL_TEST_CACHE=dir      keep builds in dir, not in the temporary directory
 package cudatest
 

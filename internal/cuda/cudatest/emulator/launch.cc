@@ -1,8 +1,12 @@
 // Modules, kernel launches and stream memory operations.
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "driver.h"
@@ -119,6 +123,8 @@ API cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** params, c
   if (config->grid_y * config->grid_z * config->block_y * config->block_z != 1 || params || !extra) return NOT_SUPPORTED;
   if (extra->buffer_key != 1 || extra->size_key != 2 || extra->end != 0) return INVALID_VALUE;
   if (!extra->buffer || *extra->size > kMaxArgumentBytes) return INVALID_VALUE;
+  static const char* log = getenv("GOCCL_TEST_LAUNCHES");
+  if (log) std::ofstream(log + std::to_string(getpid()), std::ios::app) << blocks << '\n';
   auto* bytes = static_cast<const char*>(extra->buffer);
   std::vector<char> args(bytes, bytes + *extra->size);
   return enqueue(config->stream, [=, kernel = function->kernel] { run_grid(kernel, args.data(), blocks, shared_bytes); });
