@@ -54,7 +54,7 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 	if !d.Gated {
 		lanes *= len(r.plan.Channels)
 	}
-	return DeviceCall{Call: c, route: r, function: d.GPU.functions[gpu.KernelName(c.Type, c.Op, lines)], blocks: lanes, threads: threads, args: a}
+	return DeviceCall{Call: c, route: r, function: d.GPU.reductions[reduction{c.Type, c.Op.Kind(), lines}], blocks: lanes, threads: threads, args: a}
 }
 
 // order says where the launches between Begin and End go.

@@ -20,6 +20,13 @@ type GPU struct {
 	// ResidentBlocks is how many blocks of any of the kernels run at once.
 	ResidentBlocks int
 	functions      map[string]cuda.Function
+	reductions     map[reduction]cuda.Function // the same, found without making a name
+}
+
+type reduction struct {
+	t     kernels.Type
+	kind  kernels.Op
+	lines bool
 }
 
 var (
@@ -50,16 +57,18 @@ func OpenGPU(ordinal int) (*GPU, error) {
 	if err != nil {
 		return nil, fmt.Errorf("loading the kernels, which need a driver for CUDA 12 or later: %w", err)
 	}
-	g := &GPU{Device: device, ResidentBlocks: math.MaxInt, functions: map[string]cuda.Function{}}
+	g := &GPU{Device: device, ResidentBlocks: math.MaxInt, functions: map[string]cuda.Function{}, reductions: map[reduction]cuda.Function{}}
 	for _, t := range kernels.Types() {
 		for _, op := range kernels.Ops() {
 			if !kernels.Supports(t, op) {
 				continue
 			}
 			for _, lines := range []bool{false, true} {
-				if err := g.load(module, gpu.KernelName(t, op, lines)); err != nil {
+				name := gpu.KernelName(t, op, lines)
+				if err := g.load(module, name); err != nil {
 					return nil, err
 				}
+				g.reductions[reduction{t, op.Kind(), lines}] = g.functions[name]
 			}
 		}
 	}
