@@ -102,15 +102,15 @@ func (r *HostRoute) runChannel(c *HostCall, channel *hostChannel) error {
 				}
 			}
 		}
-		if r.polling && round+1 < c.chunks {
-			r.round, r.step = round+1, 0
-			return errBlocked
-		}
 		// A call on lent buffers never waits, so it looks here.
 		if round%16 == 15 {
 			if err := r.ended(r.ctx); err != nil {
 				return err
 			}
+		}
+		if r.polling && round+1 < c.chunks {
+			r.round, r.step = round+1, 0
+			return errBlocked
 		}
 	}
 	r.round, r.step = 0, 0
