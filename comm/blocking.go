@@ -87,4 +87,9 @@ func (c *Comm) Barrier(ctx context.Context) error { return c.do(ctx, &Call{kind:
 // Its sends and receives go first, side by side, so that no order of them
 // deadlocks. Its collectives follow in order; small AllReduces of one type and
 // op that follow each other become one, so all ranks must group them alike.
+//
+// On a GPU, sends to several peers may have to take turns, and so may receives:
+// where there are more than thread blocks, or processes share the GPU without
+// MPS. No peer may then make its end depend on another of the group's. In a graph
+// on such a shared GPU, a peer that both sends and receives must group the two.
 func (c *Comm) Group(ctx context.Context, calls ...Call) error { return c.group(ctx, calls, nil) }
