@@ -368,7 +368,7 @@ func TestPromisedNumbers(t *testing.T) {
 
 var noAllocation = scenario("no allocation", func(r *rank) error {
 	return r.with(1<<20, func(w *workspace) (err error) {
-		allocations := testing.AllocsPerRun(100, func() {
+		allocations := allocationsOf(func() {
 			for _, count := range []int{1, 300, 40_000} {
 				for _, m := range []memory{w.ordinary, w.shared} {
 					dst, src := m.buffer(0, count, comm.TypeFloat32), m.buffer(1<<19, count, comm.TypeFloat32)

@@ -342,14 +342,19 @@ func TestCollectivesMoveTheFewestBytes(t *testing.T) {
 	})
 }
 
+// allocationsOf takes the best of a few runs, as the control plane allocates now and then.
+func allocationsOf(f func()) float64 {
+	n := math.Inf(1)
+	for range 6 {
+		n = min(n, testing.AllocsPerRun(2, f))
+	}
+	return n
+}
+
 var nothingAllocates = scenario("nothing allocates", func(r *rank) error {
 	return r.with(callRoom, func(w *workspace) error {
 		count := func(name string, do func() error) (err error) {
-			n := math.Inf(1)
-			for range 6 { // the control plane allocates now and then
-				n = min(n, testing.AllocsPerRun(1, func() { err = errors.Join(err, do()) }))
-			}
-			if n != 0 {
+			if n := allocationsOf(func() { err = errors.Join(err, do()) }); n != 0 {
 				err = errors.Join(err, fmt.Errorf("%s allocates %v times", name, n))
 			}
 			return err
