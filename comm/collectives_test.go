@@ -272,6 +272,11 @@ func TestCollectivesMatchTheReference(t *testing.T) {
 			asGoroutines(t, spread(randomCollectives, device, ranks, "p2p", "shm", "tcp")...)
 		}
 		asGoroutines(t, job{Scenario: randomCollectives, Ranks: 1, Device: device}, job{Scenario: randomCollectives, Ranks: 7, Device: device})
+	})
+}
+
+func TestCollectivesMatchTheReferenceAsProcesses(t *testing.T) {
+	eachMemory(t, func(t *testing.T, device bool) {
 		transports := []string{"shm", "tcp"}
 		if device {
 			transports = append(transports, "p2p")
@@ -285,6 +290,11 @@ func TestGroupsMatchTheReference(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
 		asGoroutines(t, spread(randomGroups, device, 3, "p2p", "shm", "tcp")...)
 		asGoroutines(t, job{Scenario: randomGroups, Ranks: 1, Device: device}, job{Scenario: randomGroups, Ranks: 6, Device: device})
+	})
+}
+
+func TestGroupsMatchTheReferenceAsProcesses(t *testing.T) {
+	eachMemory(t, func(t *testing.T, device bool) {
 		for _, env := range []string{"GOCCL_TEST_MPS=0", "GOCCL_TEST_MPS=1"} {
 			asProcesses(t, 2, []string{env}, job{Scenario: randomGroups, Ranks: 2, Device: device}, job{Scenario: randomGroups, Ranks: 4, Device: device})
 		}

@@ -29,6 +29,7 @@ type gpuSide struct {
 	allocations allocations
 	// skipped sums up the calls that had no elements, and is part of every tag.
 	skipped uint64
+	warned  bool // of few hardware queues
 
 	legs      legCache
 	transfers []engine.DeviceTransfer
@@ -239,5 +240,11 @@ func (g *gpuSide) flush(ctx context.Context) error {
 	if g.transfers = list[:0]; len(list) == 0 {
 		return nil
 	}
-	return g.engine.Load().Transfer(ctx, list)
+	device := g.engine.Load()
+	if device.Tenants != nil && device.Tenants.FewQueues() && device.Tenants.First() && !g.warned {
+		g.warned = true
+		g.comm.log.Warn("ranks that share a process and a GPU may share a hardware queue, in which a Send or Recv " +
+			"can hold back its other end for good; set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts")
+	}
+	return device.Transfer(ctx, list)
 }

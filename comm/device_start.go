@@ -87,7 +87,9 @@ func (c *Comm) tenants(gpus []planner.GPU) *engine.Tenants {
 	}
 	queues, err := strconv.Atoi(os.Getenv("CUDA_DEVICE_MAX_CONNECTIONS"))
 	if err != nil {
-		queues = 8 // the driver's default
+		if queues = 8; gpus[c.rank].MPS { // the driver's defaults
+			queues = 2
+		}
 	}
 	key := fmt.Sprint(c.job.Members[0].Nonce, ranks[0])
 	return engine.JoinTenants(key, slices.Index(ranks, c.rank), len(ranks), queues)

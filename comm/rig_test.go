@@ -20,7 +20,9 @@ import (
 
 const (
 	childVariable = "GOCCL_TEST_CHILD"
-	jobLimit      = 40 * time.Second
+	// wrapperVariable names a command, such as compute-sanitizer, that child processes run under.
+	wrapperVariable = "GOCCL_TEST_WRAPPER"
+	jobLimit        = 40 * time.Second
 )
 
 type settings = map[string]string
@@ -176,8 +178,12 @@ func startChildren(t *testing.T, processes int, env []string, jobs ...job) []*ch
 		if err != nil {
 			t.Fatal(err)
 		}
-		c := &child{Cmd: exec.CommandContext(t.Context(), self)}
+		command := append(strings.Fields(os.Getenv(wrapperVariable)), self)
+		c := &child{Cmd: exec.CommandContext(t.Context(), command[0], command[1:]...)}
 		c.Env = append(append(os.Environ(), env...), childVariable+"="+string(text), "GORACE=atexit_sleep_ms=0")
+		if jobs[len(jobs)-1].Ranks > processes { // some share a process and a GPU
+			c.Env = append(c.Env, "CUDA_DEVICE_MAX_CONNECTIONS=16")
+		}
 		c.Stdout, c.Stderr = &c.output, &c.output
 		if err := c.Start(); err != nil {
 			t.Fatal(err)

@@ -119,22 +119,19 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 	if err := d.bindTables(a, c.Shape.Bounds, pieces); err != nil {
 		return err
 	}
-	if d.Tenants != nil && d.blocking {
-		if err := d.Tenants.arriveAndWait(ctx, d.Rank); err != nil {
-			return err
-		}
+	launch := func() error {
+		return d.counted(c.blocks, c.route.relays, func(flags, target uint32) error {
+			if d.Gated {
+				return d.launchGated(c)
+			}
+			a.Flags, a.FinishedTarget = a.Flags|flags, target
+			return d.launch(c.function, c.blocks, c.threads, a, gpu.Bytes(a))
+		})
 	}
-	err := d.counted(c.blocks, c.route.relays, func(flags, target uint32) error {
-		if d.Gated {
-			return d.launchGated(c)
-		}
-		a.Flags, a.FinishedTarget = a.Flags|flags, target
-		return d.launch(c.function, c.blocks, c.threads, a, gpu.Bytes(a))
-	})
-	if err != nil || d.Tenants == nil || d.blocking || d.capturing {
-		return err
+	if d.Tenants == nil || d.capturing {
+		return launch()
 	}
-	return d.Tenants.queued(ctx, d.Rank)
+	return d.Tenants.around(ctx, d.Rank, d.blocking, launch)
 }
 
 func (d *Device) bindTables(a *gpu.Args, bounds []int, pieces []gpu.Piece) (err error) {

@@ -45,7 +45,7 @@ func JoinTenants(key string, index, count, queues int) *Tenants {
 		houses[key] = h
 	}
 	h.users++
-	// Each rank has a stream of ours and at least one of the caller's.
+	// Each rank has two streams of ours, and some of the caller's.
 	return &Tenants{house: h, key: key, index: index, fewQueues: queues < 4*count}
 }
 
@@ -58,15 +58,33 @@ func (t *Tenants) Leave() {
 	}
 }
 
-func (t *Tenants) arrive() {
-	t.calls++
-	t.house.calls[t.index].Store(t.calls)
+// First reports whether this is the first of the tenants.
+func (t *Tenants) First() bool { return t.index == 0 }
+
+// FewQueues reports whether two ranks' streams may share a hardware queue.
+func (t *Tenants) FewQueues() bool { return t.fewQueues }
+
+// around paces the launch of a collective.
+//
+// A blocking call waits first, so that its kernel does not spin while a neighbour
+// frees memory or loads a module. With few queues every call does, or the
+// neighbour's copies could sit behind our kernel; and it waits afterwards too, or
+// the neighbour's kernel could sit behind the work that follows ours.
+func (t *Tenants) around(ctx context.Context, r *Rank, blocking bool, launch func() error) error {
+	if err := t.arrive(ctx, r, blocking || t.fewQueues); err != nil {
+		return err
+	}
+	if err := launch(); err != nil {
+		return err
+	}
+	return t.arrive(ctx, r, t.fewQueues)
 }
 
-// arriveAndWait comes before a blocking call's launch, so that its kernel does
-// not spin while a neighbour frees memory or loads a module.
-func (t *Tenants) arriveAndWait(ctx context.Context, r *Rank) error {
-	t.arrive()
+func (t *Tenants) arrive(ctx context.Context, r *Rank, wait bool) error {
+	t.calls++
+	if t.house.calls[t.index].Store(t.calls); !wait {
+		return nil
+	}
 	next := 0
 	return r.await(ctx, func() (bool, error) {
 		for next < len(t.house.calls) && t.house.calls[next].Load() >= t.calls {
@@ -74,14 +92,4 @@ func (t *Tenants) arriveAndWait(ctx context.Context, r *Rank) error {
 		}
 		return next == len(t.house.calls), nil
 	})
-}
-
-// queued comes after a queued call's launch. In a shared hardware queue, work
-// that followed our kernel would hold back the neighbour's that it waits for.
-func (t *Tenants) queued(ctx context.Context, r *Rank) error {
-	if t.fewQueues {
-		return t.arriveAndWait(ctx, r)
-	}
-	t.arrive()
-	return nil
 }
