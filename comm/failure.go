@@ -132,7 +132,11 @@ func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {
 		}
 	case errors.Is(err, transport.ErrTag) && errors.As(err, &link):
 		cause.Reason = control.Mismatch
-		if cause.Text, _ = c.compare(link.Peer, 0); cause.Text == "" {
+		var agreed int64
+		if cause.Text, agreed = c.compare(link.Peer, 0); agreed < 0 {
+			c.awaitVerdict() // the peer may have found the difference and left
+		}
+		if cause.Text == "" {
 			cause.Text = fmt.Sprintf("rank %d got data from rank %d that was sent by another call, or with another type or length", c.rank, link.Peer)
 		}
 	case errors.Is(err, engine.ErrGone) && errors.As(err, &link):
