@@ -68,7 +68,7 @@ func (c *cluster) trees(channels int) [][2][][]int {
 		var chains [][]int
 		for host, l := range c.wiring {
 			if l.Chains == nil { // a tree is shallower than a chain
-				chains = slices.Collect(slices.Chunk(c.hosts[host], 1))
+				chains = slices.AppendSeq(chains, slices.Chunk(c.hosts[host], 1))
 			} else {
 				chains = append(chains, c.ranks(host, dealt(l.Chains, i)))
 			}

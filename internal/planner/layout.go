@@ -234,7 +234,10 @@ func (l *Layout) searchNUMA() {
 	slices.SortStableFunc(l.Owners, func(a, b int) int { return turn[a] - turn[b] })
 	l.Owners = l.Owners[:min(len(l.Owners), socketShards)]
 	order = startAt(order, l.Owners[0])
-	l.Rings, l.Chains = []Tour{{order, -1, -1}}, [][]int{order}
+	// A chain through hundreds of ranks would take as many hops.
+	if l.Rings = []Tour{{order, -1, -1}}; len(order) <= directOnOneHost {
+		l.Chains = [][]int{order}
+	}
 }
 
 func startAt(cycle []int, first int) []int {
