@@ -195,7 +195,7 @@ func TestAbsenceHintsAtWrongSecret(t *testing.T) {
 	wait := j.joinLater(ctx, 0)
 	_, err := Join(testContext(t), Config{Rank: 1, Size: 2, Secret: []byte("another"), Address: j.base.Address})
 	wantText(t, err, "different secret")
-	awaitAbsent("rank 1")
+	awaitAbsent("rank 1", "different secret")
 	cancel()
 	wantText(t, wait()[0], "rank 1 of 2", "different secret")
 }

@@ -230,15 +230,16 @@ func (l logLines) Write(line []byte) (int, error) {
 }
 
 // watchArrivals shortens the beat, and returns a function that waits until the job
-// logs that exactly the named ranks are absent.
-func (j *job) watchArrivals() func(absent string) {
+// logs that exactly the named ranks are absent, with the hint if one is given.
+func (j *job) watchArrivals() func(absent string, hint ...string) {
 	lines := make(logLines, 64)
 	j.base.Silence = 2 * time.Second
 	j.base.Log = slog.New(slog.NewTextHandler(lines, nil))
-	return func(absent string) {
+	return func(absent string, hint ...string) {
 		j.t.Helper()
 		for start := time.Now(); time.Since(start) < patience; {
-			if strings.Contains(receive(j.t, lines, "progress"), `absent="`+absent+" of ") {
+			line := receive(j.t, lines, "progress")
+			if strings.Contains(line, `absent="`+absent+" of ") && strings.Contains(line, strings.Join(hint, "")) {
 				return
 			}
 		}

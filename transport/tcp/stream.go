@@ -73,7 +73,7 @@ func (s *stream) Read(b []byte) (int, error) {
 // WriteBuffers writes and consumes all of buffers.
 func (s *stream) WriteBuffers(buffers net.Buffers) error {
 	if s.secured == nil {
-		return s.striped.writeBuffers(buffers)
+		return s.writeBuffers(buffers)
 	}
 	if _, err := buffers.WriteTo(s.records); err != nil {
 		return err
