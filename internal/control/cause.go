@@ -119,3 +119,6 @@ func nameRanks(ranks []int) string {
 	}
 	return "ranks " + strings.Join(runs, ", ")
 }
+
+// Printable makes text fit for a [Cause].
+func Printable(text string) string { return printable(text) }

@@ -1,0 +1,161 @@
+// Package scope gives each communicator its own view of the job's one control
+// plane: its own ranks, topics, failure and departures. It opens no connection.
+package scope
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goccl/goccl/internal/control"
+)
+
+// flushLimit is how long the last scope's Close waits for notices to arrive.
+const flushLimit = 200 * time.Millisecond
+
+// Events are a scope's callbacks, in its own ranks. They are as in
+// [control.Config], except that one may still be running when Close returns.
+type Events struct {
+	Answer func(question []byte) []byte
+	// Failed has the rank Outsider if the job has lost a rank that is not in the scope.
+	Failed func(control.Cause)
+	Left   func(rank int, calls uint64)
+}
+
+// Outsider stands for a rank that is not in a scope.
+const Outsider = -1
+
+// hub is one rank's scopes, and the plane that lasts as long as any of them.
+type hub struct {
+	plane   *control.Plane
+	alive   context.Context
+	end     context.CancelFunc
+	heralds sync.WaitGroup
+
+	mu        sync.Mutex
+	scopes    map[uint64]*Scope // the job's own has the number 0
+	unclosed  int
+	numbered  uint64
+	rootCalls uint64
+	failure   *control.Cause
+	left      map[int]uint64 // calls, by rank of the job
+}
+
+// Join joins a job, and returns the scope of all its ranks. It sets cfg's callbacks.
+func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error) {
+	h := &hub{scopes: map[uint64]*Scope{}, left: map[int]uint64{}}
+	h.alive, h.end = context.WithCancel(context.Background())
+	members := make([]Address, cfg.Size)
+	for rank := range members {
+		members[rank].Rank = rank
+	}
+	s := h.newScope(Address{Rank: cfg.Rank})
+	s.open(members, "", events)
+	cfg.Answer, cfg.Failed, cfg.Left = h.answer, h.failed, h.heardLeft
+	var err error
+	if h.plane, err = control.Join(ctx, cfg); err != nil {
+		h.end()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (h *hub) newScope(self Address) *Scope {
+	s := &Scope{hub: h, self: self, peers: map[int]*presence{}}
+	s.healthy, s.sicken = context.WithCancelCause(context.Background())
+	h.scopes[self.Number] = s
+	h.unclosed++
+	return s
+}
+
+// remove closes the plane with the last scope. A scope answers until its farewell
+// has arrived, so one that is found gone has nothing more to say.
+func (h *hub) remove(s *Scope, calls uint64, farewell func()) error {
+	h.mu.Lock()
+	if s.root() {
+		h.rootCalls = calls
+	}
+	h.unclosed--
+	last := h.unclosed == 0
+	if !last || !s.root() { // the plane's own farewell speaks for the root
+		h.heralds.Go(func() {
+			farewell()
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			delete(h.scopes, s.self.Number)
+		})
+	}
+	h.mu.Unlock()
+	if !last {
+		return nil
+	}
+	timer := time.AfterFunc(flushLimit, h.end)
+	defer timer.Stop()
+	h.heralds.Wait()
+	h.end()
+	return h.plane.Close(h.rootCalls)
+}
+
+func (h *hub) failed(cause control.Cause) {
+	h.mu.Lock()
+	h.failure = &cause
+	scopes := slices.Collect(maps.Values(h.scopes))
+	h.mu.Unlock()
+	for _, s := range scopes {
+		s.onceOpen(func() { s.fail(s.localCause(cause)) })
+	}
+}
+
+func (h *hub) heardLeft(jobRank int, calls uint64) {
+	h.mu.Lock()
+	h.left[jobRank] = calls
+	scopes := slices.Collect(maps.Values(h.scopes))
+	h.mu.Unlock()
+	for _, s := range scopes {
+		s.onceOpen(func() { s.leftJob(jobRank, calls) })
+	}
+}
+
+// What an Ask of the plane carries: one of these, the number of the scope at
+// the receiver, and a body. The answer is empty if the scope is closed, and
+// otherwise starts with a byte.
+const (
+	kindQuestion = iota
+	kindNotice
+	headerBytes = 9
+)
+
+var errGone = errors.New("the scope is closed")
+
+func (h *hub) ask(ctx context.Context, to Address, kind byte, body []byte) ([]byte, error) {
+	reply, err := h.plane.Ask(ctx, to.Rank, append(binary.LittleEndian.AppendUint64([]byte{kind}, to.Number), body...))
+	if err != nil {
+		return nil, err
+	}
+	if len(reply) == 0 {
+		return nil, errGone
+	}
+	return reply[1:], nil
+}
+
+func (h *hub) answer(question []byte) []byte {
+	if len(question) < headerBytes {
+		return nil
+	}
+	h.mu.Lock()
+	s := h.scopes[binary.LittleEndian.Uint64(question[1:])]
+	h.mu.Unlock()
+	if s == nil {
+		return nil
+	}
+	body := question[headerBytes:]
+	if question[0] == kindNotice {
+		s.hear(body)
+		return []byte{1}
+	}
+	return append([]byte{1}, s.answer(body)...)
+}
