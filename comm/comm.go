@@ -13,6 +13,7 @@ import (
 	"github.com/goccl/goccl/internal/control"
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/scope"
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport/ib"
 )
@@ -23,7 +24,8 @@ type Comm struct {
 	rank, size int
 	config     *config.Config
 	log        *slog.Logger
-	plane      *control.Plane
+	plane      *scope.Scope
+	family     *family
 	job        *planner.Job
 	topology   topology
 	rdma       *ib.Transport
@@ -127,6 +129,7 @@ const closeLimit = 300 * time.Millisecond
 // [AllocDevice]. It does not wait for other ranks, and those still finishing a
 // call that this rank has completed are not disturbed. A call in progress, or a
 // queued one that does not end at once, fails on every rank. Closing again does nothing.
+// Communicators that were split from this one go on working.
 func (c *Comm) Close() error {
 	if c == nil || c.size == 0 {
 		return errNilComm
@@ -159,6 +162,7 @@ func (c *Comm) Close() error {
 		c.abort(interrupted, ErrClosed)
 		err = errors.New("goccl: Close has cancelled calls that were still queued on the GPU")
 	}
+	sound := !c.engines.Aborted.Load()
 	c.stop(ErrClosed)
 
 	// The driver frees nothing while any kernel runs, even another rank's.
@@ -166,7 +170,7 @@ func (c *Comm) Close() error {
 	go func() { released <- c.gpu.close() }()
 	patience := time.NewTimer(2 * closeLimit)
 	defer patience.Stop()
-	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.close())
+	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.close(sound))
 	c.background.Wait()
 	select {
 	case gpuErr := <-released:

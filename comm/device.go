@@ -19,9 +19,13 @@ import (
 // starts CUDA.
 type gpuSide struct {
 	comm    *Comm
-	ordinal atomic.Int64 // -1 until chosen
-	engine  atomic.Pointer[engine.Device]
-	ready   chan struct{} // closed once engine is set
+	ordinal *atomic.Int64                 // the family's
+	engine  atomic.Pointer[engine.Device] // nil until open
+
+	opening sync.Mutex            // guards the following, and changes of engine
+	options *engine.DeviceOptions // nil until the ranks have agreed
+	share   planner.Allowance     // of the family's
+	ready   chan struct{}         // closed once options is set
 
 	planner     *planner.Planner
 	routes      map[*planner.Option]*engine.DeviceRoute
@@ -34,27 +38,14 @@ type gpuSide struct {
 	legs      legCache
 	transfers []engine.DeviceTransfer
 	pieces    []gpu.Piece
-	scratch   *devmem.Region // for fusion
+	scratch   engine.Memory // for fusion
+	// unmatched sums, over all ranks, to 0 if every Send has had its Recv.
+	unmatched uint64
 
 	// The driver blocks a launch while the stream is full. The watchdog then
 	// looks at the call's context.
 	mu  sync.Mutex
 	ctx context.Context
-}
-
-func (g *gpuSide) close() error {
-	device := g.engine.Load()
-	if device == nil {
-		return nil
-	}
-	if device.Tenants != nil {
-		device.Tenants.Leave()
-	}
-	err := device.Close()
-	if g.scratch != nil {
-		err = errors.Join(err, devmem.Free(g.scratch.Ptr))
-	}
-	return err
 }
 
 func (g *gpuSide) setContext(ctx context.Context) {
@@ -80,7 +71,7 @@ func (c *Comm) runOnDevice(ctx context.Context, b *batch, q *Queue) error {
 		}
 		empty = empty && b.sigs[i].Count == 0 && !k.kind.twoSided() && k.kind != kindAllToAllV
 	}
-	if device == nil && c.size > 2 && !slices.ContainsFunc(b.calls, func(k Call) bool { return !k.kind.twoSided() }) {
+	if g.planner == nil && c.size > 2 && !slices.ContainsFunc(b.calls, func(k Call) bool { return !k.kind.twoSided() }) {
 		return refuse("the ranks have yet to learn of each other's GPUs: before a Send or Recv of device memory, " +
 			"join with WithDevice on every rank, or call WarmUpDevice")
 	}
@@ -110,6 +101,11 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 		}
 	}
 	device := g.engine.Load()
+	if device == nil {
+		if device, err = g.open(); err != nil {
+			return err
+		}
+	}
 	if q == nil {
 		err = device.BeginBlocking(ctx)
 	} else {
@@ -171,6 +167,9 @@ func (g *gpuSide) launch(ctx context.Context, sig *signature, counts []int, dst,
 		}
 		return nil
 	}
+	if g.calls == nil {
+		g.calls = new(callCache[engine.DeviceCall])
+	}
 	device, p := g.engine.Load(), &g.calls[sig.place()]
 	if p.sig != *sig {
 		p.sig = signature{}
@@ -201,8 +200,8 @@ func (g *gpuSide) fusionBytes() int { return g.planner.FusionBytes() }
 func (g *gpuSide) fused(ctx context.Context, calls []Call, sig *signature) (err error) {
 	// A warp copies a piece, so long ones are cut up.
 	const pieceBytes = 4 << 10
-	if g.scratch == nil {
-		if g.scratch, err = devmem.Alloc(g.engine.Load().GPU.Device, g.fusionBytes()); err != nil {
+	if g.scratch.Ptr == 0 {
+		if err = g.allocateScratch(); err != nil {
 			return err
 		}
 	}
@@ -218,12 +217,31 @@ func (g *gpuSide) fused(ctx context.Context, calls []Call, sig *signature) (err 
 		}
 		at += padded(&k.src)
 	}
-	scratch := engine.Memory{Ptr: g.scratch.Ptr}
-	scratch.Info.Base = scratch.Ptr
-	return g.launch(ctx, sig, nil, &scratch, &scratch, g.pieces)
+	return g.launch(ctx, sig, nil, &g.scratch, &g.scratch, g.pieces)
+}
+
+// allocateScratch sets Info.Base if the memory is devmem's, which peers can map
+// but which comes only in large units.
+func (g *gpuSide) allocateScratch() (err error) {
+	const unit = 2 << 20
+	device := g.engine.Load()
+	if g.fusionBytes()%unit != 0 {
+		g.scratch.Ptr, err = device.Reserve(g.fusionBytes())
+		return err
+	}
+	region, err := devmem.Alloc(device.GPU.Device, g.fusionBytes())
+	if err == nil {
+		g.scratch.Ptr, g.scratch.Info.Base = region.Ptr, region.Ptr
+	}
+	return err
 }
 
 func (g *gpuSide) transfer(peer int, dst, src *Buffer, sig *signature) {
+	if self := g.comm.rank; peer != self && src.Type() != 0 {
+		g.unmatched += mix(uint64(self)<<32, uint64(peer))
+	} else if peer != self {
+		g.unmatched -= mix(uint64(peer)<<32, uint64(self))
+	}
 	for _, leg := range g.legs.of(g.planner, sig, peer == g.comm.rank) {
 		t := engine.DeviceTransfer{Transfer: engine.Transfer{Peer: peer, Send: src.Type() != 0, Call: leg.Call}, Lanes: leg.lanes}
 		if leg.token {

@@ -9,8 +9,8 @@ import (
 	"strconv"
 
 	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/engine"
-	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/planner"
 )
 
@@ -22,9 +22,7 @@ func (c *Comm) openGPU(ordinal int) (*engine.GPU, error) {
 		return nil, err
 	}
 	if ordinal < 0 {
-		for _, ranks := range c.job.Hosts {
-			ordinal = max(ordinal, slices.Index(ranks, c.rank))
-		}
+		_, ordinal = c.family.job.Place(c.family.rank)
 		ordinal %= count
 	}
 	c.gpu.ordinal.CompareAndSwap(-1, int64(ordinal))
@@ -34,44 +32,131 @@ func (c *Comm) openGPU(ordinal int) (*engine.GPU, error) {
 	return engine.OpenGPU(ordinal)
 }
 
-// startDevice has the ranks tell each other of their GPUs.
+// gpuCard is what a rank tells the others when they start on their GPUs.
+type gpuCard struct {
+	planner.GPU
+	bid
+}
+
+// startDevice has the ranks tell each other of their GPUs, and agree on their share of each.
 func (c *Comm) startDevice(ctx context.Context) error {
 	own, err := c.openGPU(-1)
 	if err != nil {
 		return err
 	}
-	card := planner.GPU{UUID: own.UUID, ResidentBlocks: int32(own.ResidentBlocks), MaxBlocks: int32(c.config.MaxCTAs), MPS: own.MPS}
-	cards, err := c.plane.Gather(ctx, "gpus", hostmem.AsBytes([]planner.GPU{card}))
+	card := gpuCard{GPU: planner.GPU{UUID: own.UUID, ResidentBlocks: int32(own.ResidentBlocks), MaxBlocks: int32(c.config.MaxCTAs), MPS: own.MPS}}
+	f := c.family
+	if f.divided.Load() {
+		f.guessBlocks(card.GPU)
+		card.bid = f.bid(true)
+		defer f.withdraw(card.bid)
+	}
+	cards, err := gather(ctx, c, "gpus", card)
 	if err != nil {
 		return err
 	}
-	gpus, err := unpack[planner.GPU](cards)
-	if err != nil {
-		return err
+	gpus, agreed := make([]planner.GPU, c.size), card.bid
+	for rank, card := range cards {
+		gpus[rank], agreed = card.GPU, agreed.with(card.bid)
 	}
-	o := engine.DeviceOptions{GPU: own, Lanes: c.job.Lanes(gpus), Gated: c.job.Gated(gpus)}
-	if o.Lanes == 0 {
-		return errors.New("more ranks share a GPU than it can run kernels for at once")
+	if !c.wasSplitOff() {
+		f.countBlocks(gpus)
 	}
-	o.Broken = func(err error) { _ = c.fail(context.Background(), err) } // the next call returns it
 	wiring, node, err := c.agreeOnGPUs(ctx, own.Device, gpus)
 	if err != nil {
 		return err
 	}
-	o.Node, o.Distant = node, func(peer int) string { return wiring.Distant(c.job, c.rank, peer) }
-	chooser := planner.ForDevice(c.job, gpus, wiring)
-	// A send and a receive each need a block.
-	o.Lanes, o.Tenants, o.Transfers = max(2, o.Lanes), c.tenants(gpus), chooser.Transfer(1, 1).Option.Geometry
-	device, err := engine.NewDevice(&c.engines, o)
-	if err != nil {
+	o := &engine.DeviceOptions{GPU: own, Gated: c.job.Gated(gpus), Node: node}
+	o.Broken = func(err error) { _ = c.fail(context.Background(), err) } // the next call returns it
+	o.Distant = func(peer int) string { return wiring.Distant(c.job, c.rank, peer) }
+	if err := c.planDevice(o, gpus, wiring, agreed); err != nil || c.wasSplitOff() {
 		return err
 	}
+	_, err = c.gpu.open()
+	return err
+}
+
+// planDevice completes the options, and takes the communicator's share.
+func (c *Comm) planDevice(o *engine.DeviceOptions, gpus []planner.GPU, wiring planner.Wiring, agreed bid) error {
+	f, job := c.family, c.job
+	divided := f.divided.Load()
+	guest := divided && agreed.Offer.Blocks < engine.GuestLanes
+	if divided {
+		agreed.Offer.Blocks = max(engine.GuestLanes, agreed.Offer.Blocks)
+		job, o.Heap = job.Within(agreed.Offer), &f.heap
+	}
+	if o.Lanes = job.Lanes(gpus); o.Lanes == 0 {
+		return errors.New("more ranks share a GPU than it can run kernels for at once")
+	}
+	chooser := planner.ForDevice(job, gpus, wiring)
+	// A send and a receive each need a block.
+	o.Lanes, o.Transfers = max(2, o.Lanes), chooser.Transfer(1, 1).Option.Geometry
+	share := chooser.Footprint()
+	share.Device += engine.SharedSlabBytes
+	switch {
+	case o.Gated: // no kernel waits
+	case guest:
+		o.Lobby = &f.lobby
+	default:
+		share.Blocks = o.Lanes
+	}
+	if divided && (!agreed.covers(share) || o.Lobby != nil && agreed.Free.Blocks < engine.GuestLanes) {
+		return fmt.Errorf("%w on the GPU (the first keeps all that it has if, before any Split, it has captured a graph or left a Send unreceived)", errSpent)
+	}
+	f.take(share)
+	o.Tenants = c.tenants(gpus)
 	g := &c.gpu
-	g.engine.Store(device)
-	g.planner, g.calls, g.routes = chooser, new(callCache[engine.DeviceCall]), map[*planner.Option]*engine.DeviceRoute{}
+	g.planner, g.calls, g.legs, g.routes = chooser, nil, legCache{}, map[*planner.Option]*engine.DeviceRoute{}
+	g.opening.Lock()
+	defer g.opening.Unlock()
+	g.options, g.share = o, share
 	close(g.ready)
-	c.log.Info(fmt.Sprintf("rank %d uses GPU %d", c.rank, own.Ordinal), "name", own.Name, "bus", own.BusID, "blocks", o.Lanes, "gated", o.Gated)
+	c.log.Info(fmt.Sprintf("rank %d uses GPU %d", c.rank, o.GPU.Ordinal), "name", o.GPU.Name, "bus", o.GPU.BusID, "blocks", o.Lanes, "gated", o.Gated)
 	return nil
+}
+
+var errNoEngine = errors.New("the communicator has given up its GPU")
+
+// open makes the engine on first use. Any goroutine may call it.
+func (g *gpuSide) open() (*engine.Device, error) {
+	g.opening.Lock()
+	defer g.opening.Unlock()
+	if device := g.engine.Load(); device != nil {
+		return device, nil
+	}
+	if g.options == nil {
+		return nil, errNoEngine
+	}
+	device, err := engine.NewDevice(&g.comm.engines, *g.options)
+	if err != nil {
+		return nil, err
+	}
+	if g.engine.Store(device); g.comm.engines.Aborted.Load() {
+		device.Abort()
+	}
+	return device, nil
+}
+
+// close leaves the engine in place, for those that only ask it.
+func (g *gpuSide) close() (err error) {
+	g.opening.Lock()
+	o, share, device := g.options, g.share, g.engine.Load()
+	g.options, g.ready = nil, make(chan struct{})
+	g.opening.Unlock()
+	if o == nil {
+		return nil
+	}
+	if o.Tenants != nil {
+		o.Tenants.Leave()
+	}
+	if device != nil {
+		err = device.Close()
+	}
+	if g.scratch.Info.Base != 0 {
+		err = errors.Join(err, devmem.Free(g.scratch.Ptr))
+	}
+	g.comm.family.giveBack(share)
+	return err
 }
 
 // tenants joins the ranks that share both our process and our GPU, if any do.
@@ -91,6 +176,6 @@ func (c *Comm) tenants(gpus []planner.GPU) *engine.Tenants {
 			queues = 2
 		}
 	}
-	key := fmt.Sprint(c.job.Members[0].Nonce, ranks[0])
+	key := fmt.Sprint(c.job.Members[0].Nonce, c.plane.Name(), ranks[0])
 	return engine.JoinTenants(key, slices.Index(ranks, c.rank), len(ranks), queues)
 }

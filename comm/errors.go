@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/goccl/goccl/internal/control"
+	"github.com/goccl/goccl/internal/scope"
 )
 
 var (
@@ -45,6 +46,9 @@ func (e remoteError) Unwrap() error { return e.kind }
 
 func errorOf(cause control.Cause) error {
 	remote := remoteError{text: cause.Text}
+	if cause.Rank == scope.Outsider {
+		return fmt.Errorf("goccl: %w", remote)
+	}
 	switch cause.Reason {
 	case control.Mismatch:
 		return fmt.Errorf("%w: %s", ErrMismatch, cause.Text)

@@ -34,7 +34,10 @@ func (c *Comm) Explain(call Call) (Route, error) {
 	case !sig.Device:
 		chooser, links = c.host.planner(), c.host.engine.Traffic()
 	case c.gpu.planner != nil:
-		chooser, links = c.gpu.planner, c.gpu.engine.Load().Links()
+		chooser = c.gpu.planner
+		if device := c.gpu.engine.Load(); device != nil {
+			links = device.Links()
+		}
 	default:
 		return Route{}, refuse("the ranks' GPUs are unknown until the first device call")
 	}

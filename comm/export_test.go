@@ -29,6 +29,12 @@ func (c *Comm) Traffic(ctx context.Context, device bool) ([]engine.Traffic, erro
 	return c.host.engine.Traffic(), nil
 }
 
+// Seat returns where the agreed topology puts this rank.
+func (c *Comm) Seat() planner.Seat {
+	host, seat := c.job.Place(c.rank)
+	return c.topology.wiring[host].Seats[seat]
+}
+
 // Planned returns this rank's plan for a call that it has made, and the call's shape.
 func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, plan.Shape) {
 	p := c.gpu.planner

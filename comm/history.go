@@ -26,8 +26,8 @@ type history struct {
 	latest signature
 
 	mu   sync.Mutex
-	runs [keptRuns]run
-	next int // runs ever started
+	runs []run // a ring, once it has keptRuns
+	next int   // runs ever started
 }
 
 func (h *history) add(sig *signature) uint64 {
@@ -35,6 +35,9 @@ func (h *history) add(sig *signature) uint64 {
 	if *sig != h.latest {
 		h.latest = *sig
 		h.mu.Lock()
+		if h.next < keptRuns {
+			h.runs = append(h.runs, run{})
+		}
 		h.runs[h.next%keptRuns] = run{seq, *sig}
 		h.next++
 		h.mu.Unlock()

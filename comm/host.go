@@ -21,6 +21,7 @@ type hostSide struct {
 	engine  *engine.Host
 	ready   chan struct{} // closed once engine and planner are set
 	planner func() *planner.Planner
+	share   planner.Allowance // of the family's scratch
 	routes  map[*planner.Option]*engine.HostRoute
 	calls   *callCache[engine.HostCall]
 
@@ -32,14 +33,15 @@ type hostSide struct {
 	tokens [2][1]byte
 }
 
-func (h *hostSide) start(c *Comm) {
+func (h *hostSide) start(c *Comm, job *planner.Job) {
 	h.comm, h.routes = c, map[*planner.Option]*engine.HostRoute{}
-	h.planner = sync.OnceValue(func() *planner.Planner { return planner.ForHost(c.job, c.topology.wiring) })
+	h.planner = sync.OnceValue(func() *planner.Planner { return planner.ForHost(job, c.topology.wiring) })
 	h.engine = engine.NewHost(&c.engines, func() int { return h.planner().Transfer(1, 1).Option.Geometry.SlotBytes })
 }
 
-func (h *hostSide) close() error {
-	err := h.engine.Close()
+func (h *hostSide) close(sound bool) error {
+	f := h.comm.family
+	err := errors.Join(h.engine.Close(sound && f.divided.Load()), f.leave(h.share))
 	if h.scratch != nil {
 		err = errors.Join(err, hostmem.Free(h.scratch))
 	}

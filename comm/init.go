@@ -4,16 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/control"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/launch"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/scope"
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/ib"
@@ -122,20 +125,29 @@ func joinAll(ctx context.Context, id ID, first, n, size int, o *options) ([]*Com
 	return nil, failure
 }
 
-func join(ctx context.Context, id ID, rank, size, device int, o *options, found topology) (*Comm, error) {
-	c := &Comm{rank: rank, size: size, config: o.config, topology: found, log: o.log.With("rank", rank), closeDone: make(chan struct{})}
-	c.gpu.ordinal.Store(int64(device))
+func newComm(f *family, rank, size int, cfg *config.Config, log *slog.Logger, t topology) *Comm {
+	c := &Comm{family: f, rank: rank, size: size, config: cfg, topology: t, log: log, closeDone: make(chan struct{})}
+	c.gpu.ordinal = &f.ordinal
 	c.gpu.comm, c.gpu.ready, c.host.ready, c.departed.all = c, make(chan struct{}), make(chan struct{}), map[int]time.Time{}
 	c.lastCall.Store(math.MaxUint64)
 	c.engines.Life, c.endLife = context.WithCancel(context.Background())
+	return c
+}
+
+func (c *Comm) events() scope.Events {
+	return scope.Events{Answer: c.answer, Failed: c.heardFailure, Left: c.heardDeparture}
+}
+
+func join(ctx context.Context, id ID, rank, size, device int, o *options, found topology) (*Comm, error) {
+	f := newFamily(rank, device)
+	c := newComm(f, rank, size, o.config, o.log.With("rank", rank), found)
 	c.rdma = ib.New(o.config, c.log)
 	self := describeSelf(o.config, device)
 	self.RDMABytes = c.rdma.LinkBytes()
-	plane, err := control.Join(ctx, control.Config{
+	plane, err := scope.Join(ctx, control.Config{
 		Rank: rank, Size: size, Secret: id.secret[:], Address: id.address, Silence: o.config.Silence, Log: c.log,
 		Interfaces: o.config.Interfaces, Sockets: o.config.Sockets, Card: hostmem.AsBytes([]planner.Member{self}),
-		Answer: c.answer, Failed: c.heardFailure, Left: c.heardDeparture,
-	})
+	}, c.events())
 	if err != nil {
 		c.endLife()
 		if cause := (control.Cause{}); errors.As(err, &cause) && ctx.Err() == nil {
@@ -144,13 +156,15 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 		return nil, fmt.Errorf("goccl: joining as rank %d of %d: %w", rank, size, err)
 	}
 	c.plane = plane
-	cards := plane.Cards() // each has a nonce
+	cards := plane.Plane().Cards() // each has a nonce
 	c.job, err = planner.SharedJob(string(cards[0]), func() ([]planner.Member, error) { return unpack[planner.Member](cards) })
 	if err != nil {
 		c.endLife()
 		return nil, errors.Join(fmt.Errorf("goccl: %w", err), plane.Close(0))
 	}
-	c.start()
+	f.job = c.job
+	c.start(c.job)
+	c.log.Info(fmt.Sprintf("joined as rank %d of %d", c.rank, c.size), "hosts", len(c.job.Hosts))
 	if err := c.finishJoining(ctx); err != nil {
 		err = c.fail(ctx, err) // the other ranks may be waiting for us
 		return nil, errors.Join(err, c.Close())
@@ -171,7 +185,7 @@ func (c *Comm) finishJoining(ctx context.Context) error {
 }
 
 // unpack reads one fixed-size record from each rank.
-func unpack[T planner.Member | planner.GPU](cards [][]byte) ([]T, error) {
+func unpack[T planner.Member | gpuCard | splitCard](cards [][]byte) ([]T, error) {
 	records := make([]T, len(cards))
 	for rank, card := range cards {
 		record := hostmem.AsBytes(records[rank : rank+1])
@@ -183,15 +197,17 @@ func unpack[T planner.Member | planner.GPU](cards [][]byte) ([]T, error) {
 	return records, nil
 }
 
-func (c *Comm) start() {
+// start takes the job that plans for host memory.
+func (c *Comm) start(forHost *planner.Job) {
 	self, neighbours := &c.job.Members[c.rank], 0
-	for _, m := range c.job.Members {
+	for _, m := range c.family.job.Members {
 		if m.Process == self.Process {
 			neighbours++
 		}
 	}
 	c.engines.Self, c.engines.Size, c.engines.Summon, c.engines.Gone = c.rank, c.size, c.summon, c.gone
 	c.engines.Awaited.Store(int64(c.rank)) // or every rank that is still connecting would ask rank 0
+	c.engines.Name, c.engines.JobRank, c.engines.Spares = c.plane.Name(), c.plane.JobRank, &c.family.spares
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{
 		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
@@ -203,7 +219,6 @@ func (c *Comm) start() {
 			Addrs: c.plane.Addrs(), Sockets: c.config.Sockets, Post: c.plane, Topic: topic,
 		}
 	}
-	c.host.start(c)
-	c.background.Go(c.watch)
-	c.log.Info(fmt.Sprintf("joined as rank %d of %d", c.rank, c.size), "hosts", len(c.job.Hosts))
+	c.host.start(c, forHost)
+	c.watch()
 }

@@ -46,8 +46,8 @@ func (c *Comm) agreeOnHosts(ctx context.Context) (err error) {
 	}
 	view := planner.View{XML: string(t.machine.XML()), Seat: planner.Seat{NUMA: c.nodeOf(c.rank)}}
 	if c.job.Overlaid {
-		host, seat := c.job.Place(c.rank)
-		if ranks, gpus := len(c.job.Hosts[host]), len(t.machine.GPUs); ranks > gpus {
+		host, seat := c.family.job.Place(c.family.rank)
+		if ranks, gpus := len(c.family.job.Hosts[host]), len(t.machine.GPUs); ranks > gpus {
 			return fmt.Errorf("GOCCL_TOPO_OVERLAY: a host has %d ranks, but %s has only %d GPUs", ranks, c.config.TopoOverlay, gpus)
 		}
 		view = planner.Overlay(t.machine)[seat]
@@ -58,6 +58,9 @@ func (c *Comm) agreeOnHosts(ctx context.Context) (err error) {
 
 // placeRDMA divides the nearest NICs among the host's ranks on our NUMA node.
 func (c *Comm) placeRDMA() error {
+	if c.wasSplitOff() { // it has its parent's
+		return nil
+	}
 	if c.rdma.LinkBytes() > 0 && !c.job.Overlaid {
 		host, _ := c.job.Place(c.rank)
 		node := c.nodeOf(c.rank)
@@ -91,18 +94,11 @@ var nvmlGPUs = sync.OnceValues(nvml.GPUs)
 func (c *Comm) agreeOnGPUs(ctx context.Context, own *cuda.Device, gpus []planner.GPU) (planner.Wiring, hostmem.Node, error) {
 	oneGPU := !slices.ContainsFunc(gpus, func(g planner.GPU) bool { return g.UUID != gpus[0].UUID })
 	alone := oneGPU && len(c.job.Hosts) == 1
-	var listed []topo.GPUInfo
-	if !c.job.Overlaid && (!alone || c.dumps()) {
-		var err error
-		if listed, err = nvmlGPUs(); err != nil {
-			c.log.Warn("NVML does not describe every GPU, so plans may miss some links", "cause", err)
-		}
-	}
-	m, g, described, err := detectWith(own, listed, planner.TopoOptions(c.config))
+	found, err := c.sightGPU(own, !c.job.Overlaid && (!alone || c.dumps()))
 	if err != nil {
 		return nil, hostmem.FirstTouch, err
 	}
-	c.rdma.PlaceGPU(m, g)
+	m, g, described := found.machine, found.gpu, found.listed
 	view, node := planner.View{XML: string(m.XML()), Seat: planner.Seat{NUMA: g.NUMA().Number}}, hostmem.OnNode(g.NUMA().Number)
 	switch {
 	case c.job.Overlaid:
@@ -114,6 +110,35 @@ func (c *Comm) agreeOnGPUs(ctx context.Context, own *cuda.Device, gpus []planner
 	}
 	wiring, err := c.agree(ctx, view)
 	return wiring, node, err
+}
+
+// sighting is the result of detectWith.
+type sighting struct {
+	machine *topo.Machine
+	gpu     *topo.GPU
+	listed  bool
+}
+
+// sightGPU looks at the host once for the whole family.
+func (c *Comm) sightGPU(own *cuda.Device, withNVML bool) (s sighting, err error) {
+	f := c.family
+	f.sighting.Lock()
+	defer f.sighting.Unlock()
+	if s, known := f.sightings[withNVML]; known {
+		return s, nil
+	}
+	var listed []topo.GPUInfo
+	if withNVML {
+		if listed, err = nvmlGPUs(); err != nil {
+			c.log.Warn("NVML does not describe every GPU, so plans may miss some links", "cause", err)
+		}
+	}
+	if s.machine, s.gpu, s.listed, err = detectWith(own, listed, planner.TopoOptions(c.config)); err == nil {
+		if f.sightings[withNVML] = s; len(f.sightings) == 1 { // before any link reads it
+			c.rdma.PlaceGPU(s.machine, s.gpu)
+		}
+	}
+	return s, err
 }
 
 // detectWith describes the host with the listed GPUs and the rank's own, and says
@@ -142,7 +167,9 @@ func detectWith(own *cuda.Device, listed []topo.GPUInfo, opts topo.Options) (m *
 	return m, find(), false, nil
 }
 
-func (c *Comm) dumps() bool { return c.config.TopoDumpFile != "" && c.config.TopoDumpRank == c.rank }
+func (c *Comm) dumps() bool {
+	return c.config.TopoDumpFile != "" && c.config.TopoDumpRank == c.rank && !c.wasSplitOff()
+}
 
 func (c *Comm) dump(xml func() []byte) error {
 	if !c.dumps() {

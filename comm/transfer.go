@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
@@ -70,16 +71,20 @@ func (c *Comm) answer(question []byte) []byte {
 	}
 	ready := c.host.ready
 	if device {
+		c.gpu.opening.Lock()
 		ready = c.gpu.ready
+		c.gpu.opening.Unlock()
 	}
 	go func() {
 		select {
 		case <-c.engines.Life.Done():
 		case <-ready:
-			if device {
-				c.gpu.engine.Load().Summoned(peer)
-			} else {
+			if !device {
 				c.host.engine.Summoned(peer)
+			} else if engine, err := c.gpu.open(); err == nil {
+				engine.Summoned(peer)
+			} else if !errors.Is(err, errNoEngine) {
+				_ = c.fail(context.Background(), err) // the next call returns it
 			}
 		}
 	}()

@@ -23,6 +23,9 @@ func (c *Comm) WarmUpDevice(ctx context.Context) error {
 				return err
 			}
 		}
+		if _, err := c.gpu.open(); err != nil {
+			return err
+		}
 		for _, option := range c.gpu.planner.Everyday() {
 			if _, err := c.gpu.route(ctx, option, signature{Kind: kindWarmUp}); err != nil {
 				return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/goccl/goccl/internal/control"
@@ -20,20 +21,31 @@ const (
 
 // watch looks for what a waiting call cannot see: ranks that disagree may have
 // chosen different plans and never meet, and a queued call has no waiter.
+//
+// It runs on a timer, so that idle communicators hold no goroutines.
 func (c *Comm) watch() {
-	ticker := time.NewTicker(watchEvery)
-	defer ticker.Stop()
 	w := watchdog{Comm: c, agreed: map[int]uint64{}}
-	for {
-		select {
-		case <-c.engines.Life.Done():
-			return
-		case now := <-ticker.C:
+	var looking sync.Mutex
+	var timer *time.Timer
+	looking.Lock()
+	defer looking.Unlock()
+	timer = time.AfterFunc(watchEvery, func() {
+		looking.Lock()
+		defer looking.Unlock()
+		if now := time.Now(); c.engines.Life.Err() == nil {
+			timer.Reset(watchEvery)
 			w.checkDepartures()
 			w.checkDevice(now)
 			w.checkPeers(now)
 		}
-	}
+	})
+	c.background.Add(1)
+	context.AfterFunc(c.engines.Life, func() {
+		defer c.background.Done()
+		looking.Lock()
+		defer looking.Unlock()
+		timer.Stop()
+	})
 }
 
 type watchdog struct {

@@ -13,14 +13,21 @@ type Arena struct {
 	device       *cuda.Device
 	bytes, count int
 
-	mu     sync.Mutex
-	shared *cuda.Shared
-	taken  int
+	mu    sync.Mutex
+	heap  *Heap
+	block *block
+	start int
+	taken int
 }
 
 // NewArena returns an arena of count inboxes of the given size.
 func NewArena(d *cuda.Device, bytes, count int) *Arena {
 	return &Arena{device: d, bytes: bytes, count: count}
+}
+
+// NewArena is the function [NewArena], for an arena that may share its allocation.
+func (h *Heap) NewArena(d *cuda.Device, bytes, count int) *Arena {
+	return &Arena{device: d, bytes: bytes, count: count, heap: h}
 }
 
 // Take returns the allocation, and the offset of a zeroed inbox in it.
@@ -30,25 +37,25 @@ func (a *Arena) Take(stream cuda.Stream) (*cuda.Shared, int, error) {
 	if a.taken == a.count {
 		return nil, 0, errors.New("no inbox is left in device memory")
 	}
-	if a.shared == nil {
-		shared, err := a.device.NewShared(a.bytes * a.count)
+	if a.block == nil {
+		block, start, err := a.heap.cut(a.device, a.bytes*a.count)
 		if err != nil {
 			return nil, 0, err
 		}
-		a.shared = shared
+		a.block, a.start = block, start
 	}
-	offset := a.taken * a.bytes
+	offset := a.start + a.taken*a.bytes
 	a.taken++
-	if err := a.device.FillAsync(a.shared.Ptr+cuda.Ptr(offset), 0, a.bytes, stream); err != nil {
+	if err := a.device.FillAsync(a.block.Ptr+cuda.Ptr(offset), 0, a.bytes, stream); err != nil {
 		return nil, 0, err
 	}
-	return a.shared, offset, a.device.Sync(stream)
+	return a.block.Shared, offset, a.device.Sync(stream)
 }
 
 // Close releases the allocation.
 func (a *Arena) Close() error {
-	if a.shared == nil {
+	if a.block == nil {
 		return nil
 	}
-	return a.shared.Close()
+	return a.heap.release(a.block)
 }

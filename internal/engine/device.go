@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/transport"
@@ -39,6 +40,10 @@ type DeviceOptions struct {
 	Broken func(error)
 	// Transfers is the geometry of the links for transfers.
 	Transfers gpu.Geometry
+	// Heap is set if the rank has other communicators.
+	Heap *devmem.Heap
+	// Lobby is set if the engine has no thread blocks of its own.
+	Lobby *Lobby
 }
 
 // Device runs plans over device memory.
@@ -59,6 +64,7 @@ type Device struct {
 	tables    tables
 	transfers deviceTransfers
 	imports   bool
+	captured  bool
 	order
 
 	// launched is what finished will be when all that is queued has run, the
@@ -67,6 +73,8 @@ type Device struct {
 	lastStream cuda.Stream
 	// notified is the last value that status.Done is due to take.
 	notified atomic.Uint32
+	// launching holds a place in the lobby until notified does.
+	launching atomic.Bool
 
 	mu      sync.Mutex // guards the rest, and status against Close
 	gates   []*gpu.Gates
@@ -249,6 +257,9 @@ func (d *Device) Close() error {
 		if err = d.GPU.Read(lanes, d.lanes, d.stream); !gpu.AnyRunning(lanes) {
 			break
 		}
+	}
+	if d.Lobby != nil {
+		d.Lobby.forget(d)
 	}
 	d.mu.Lock()
 	if d.closed = true; d.abandon != nil {

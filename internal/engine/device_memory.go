@@ -7,15 +7,22 @@ import (
 	"github.com/goccl/goccl/kernels/gpu"
 )
 
+// SharedSlabBytes is the unit in which one of many engines allocates code and tables.
+const SharedSlabBytes = 8 << 10
+
 // slab is the unused end of the latest allocation for code and tables.
 type slab struct {
 	next cuda.Ptr
 	left int
 }
 
-// reserve returns device memory that lasts until Close.
-func (d *Device) reserve(bytes int) (cuda.Ptr, error) {
-	const align, slabBytes = 256, 256 << 10
+// Reserve returns device memory that lasts until Close.
+func (d *Device) Reserve(bytes int) (cuda.Ptr, error) {
+	const align = 256
+	slabBytes := 256 << 10
+	if d.Heap != nil { // one of many engines
+		slabBytes = SharedSlabBytes
+	}
 	if bytes = (bytes + align - 1) &^ (align - 1); bytes > d.slab.left {
 		ptr, err := d.GPU.Alloc(max(bytes, slabBytes))
 		if err != nil {
@@ -29,9 +36,9 @@ func (d *Device) reserve(bytes int) (cuda.Ptr, error) {
 	return ptr, nil
 }
 
-// upload copies data to memory from reserve.
+// upload copies data to memory from Reserve.
 func (d *Device) upload(data []byte) (cuda.Ptr, error) {
-	ptr, err := d.reserve(len(data))
+	ptr, err := d.Reserve(len(data))
 	if err != nil {
 		return 0, err
 	}
@@ -67,7 +74,7 @@ func (d *Device) table(words []uint64) (_ uint64, err error) {
 	}
 	if t.words = append(t.words[:0], words...); t.room < len(words) {
 		t.room = 2 * len(words)
-		if t.ptr, err = d.reserve(8 * t.room); err != nil {
+		if t.ptr, err = d.Reserve(8 * t.room); err != nil {
 			return 0, err
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/goccl/goccl/internal/cuda"
-	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
@@ -63,7 +62,7 @@ func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPee
 	if _, err := barrier(ctx, false); err != nil {
 		return nil, err
 	}
-	if err := d.settle(ctx); err != nil {
+	if err := d.Settle(ctx); err != nil {
 		return nil, err
 	}
 	set, err := d.linkSet(g, maxPeers)
@@ -93,11 +92,11 @@ func (d *Device) linkSet(g gpu.Geometry, maxPeers int) (set *linkSet, err error)
 }
 
 func (d *Device) newLinkSet(g gpu.Geometry, maxLinks int) (*linkSet, error) {
-	table, err := d.reserve(max(1, maxLinks) * g.Lanes * gpu.LinkBytes)
+	table, err := d.Reserve(max(1, maxLinks) * g.Lanes * gpu.LinkBytes)
 	if err != nil {
 		return nil, err
 	}
-	arena := devmem.NewArena(d.GPU.Device, g.Bytes(), maxLinks)
+	arena := d.Heap.NewArena(d.GPU.Device, g.Bytes(), maxLinks)
 	d.onClose(arena.Close)
 	return &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
 		Device: d.GPU.Device, Stream: d.setUp, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
@@ -217,7 +216,7 @@ func (d *Device) allSets() []*linkSet {
 
 // Traffic describes every link, once the queued calls have run.
 func (d *Device) Traffic(ctx context.Context) ([]Traffic, error) {
-	if err := d.settle(ctx); err != nil {
+	if err := d.Settle(ctx); err != nil {
 		return nil, err
 	}
 	var all []Traffic

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/internal/devmem"
@@ -12,7 +13,9 @@ import (
 )
 
 // ErrCapture says that a call cannot go into a graph. Nothing has been queued.
-var ErrCapture = errors.New("a call over tcp cannot be captured in a CUDA graph")
+var ErrCapture = errors.New("cannot be captured in a CUDA graph")
+
+var errRelayed = fmt.Errorf("a call over tcp %w", ErrCapture)
 
 // DeviceCall is a Call made ready to run any number of times.
 type DeviceCall struct {
@@ -71,7 +74,7 @@ func (d *Device) BeginBlocking(ctx context.Context) error {
 	if err := d.await(ctx, func() (bool, error) { return d.GPU.Query(0) }); err != nil {
 		return err
 	}
-	return d.settle(ctx)
+	return d.Settle(ctx)
 }
 
 // Begin starts a series of launches on a stream, after the rank's calls on others.
@@ -80,6 +83,10 @@ func (d *Device) Begin(s cuda.Stream) (err error) {
 	if d.capturing, err = d.GPU.Capturing(s); err != nil {
 		return err
 	}
+	if d.capturing && d.Lobby != nil { // replays would run unseen
+		return fmt.Errorf("a call of a communicator without thread blocks of its own %w; close others before making it", ErrCapture)
+	}
+	d.captured = d.captured || d.capturing
 	if !d.capturing && s != d.lastStream && !d.reached(d.launched) {
 		d.ops = append(d.ops, cuda.WaitAtLeast32(d.finished, d.launched))
 		if err := d.flushOps(); err != nil {
@@ -89,6 +96,9 @@ func (d *Device) Begin(s cuda.Stream) (err error) {
 	return d.fault()
 }
 
+// Captured reports whether a graph may refer to the engine's memory.
+func (d *Device) Captured() bool { return d.captured }
+
 // End ends a series.
 func (d *Device) End(ctx context.Context) error {
 	if d.blocking {
@@ -97,8 +107,8 @@ func (d *Device) End(ctx context.Context) error {
 	return nil
 }
 
-// settle waits for the queued calls.
-func (d *Device) settle(ctx context.Context) error {
+// Settle waits for the queued calls.
+func (d *Device) Settle(ctx context.Context) error {
 	if err := d.notifyWhenIdle(); err != nil {
 		return err
 	}
@@ -109,7 +119,7 @@ func (d *Device) settle(ctx context.Context) error {
 // first, and out of dst last.
 func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pieces []gpu.Piece) error {
 	if d.capturing && !c.route.capturable {
-		return ErrCapture
+		return errRelayed
 	}
 	a := &d.args
 	if err := d.bind(ctx, a, c, dst, src); err != nil {
@@ -120,7 +130,7 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 		return err
 	}
 	launch := func() error {
-		return d.counted(c.blocks, c.route.relays, func(flags, target uint32) error {
+		return d.counted(ctx, c.blocks, c.route.relays, func(flags, target uint32) error {
 			if d.Gated {
 				return d.launchGated(c)
 			}
@@ -172,7 +182,13 @@ func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Mem
 }
 
 // counted has launch queue work of so many blocks, and keeps track of its end.
-func (d *Device) counted(blocks int, relays []*deviceLink, launch func(flags, target uint32) error) error {
+func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, launch func(flags, target uint32) error) error {
+	if d.Lobby != nil {
+		if err := d.Lobby.enter(ctx, d); err != nil {
+			return err
+		}
+		defer d.launching.Store(false)
+	}
 	target, notified := d.launched+uint32(blocks), d.notified.Load()
 	var flags uint32
 	if !d.capturing {
@@ -180,7 +196,7 @@ func (d *Device) counted(blocks int, relays []*deviceLink, launch func(flags, ta
 	}
 	// Without word of the end, the relays would not know when to rest. They start
 	// first: a long gated call fills the stream as it is queued.
-	if d.blocking || len(relays) > 0 {
+	if d.blocking || len(relays) > 0 || d.Lobby != nil {
 		flags |= gpu.Notify
 		d.notified.Store(target)
 		for _, link := range relays {

@@ -49,7 +49,7 @@ func (d *Device) allowTransfers() (err error) {
 		return err
 	}
 	t.lines = map[int]*[2]deviceLine{}
-	t.duplexes.init(d.Rank, true, func(ctx context.Context, peer int, topic string) (*deviceLink, error) {
+	t.duplexes.init(d.Rank, true, func(ctx context.Context, peer, _ int, topic string) (*deviceLink, error) {
 		return d.dial(ctx, t.set, peer, topic)
 	})
 	d.onClose(func() error { return closeAll(t.duplexes.close()) })
@@ -141,16 +141,16 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 		x.call.args = d.args
 	}
 	if d.capturing && len(t.relays) > 0 {
-		return ErrCapture
+		return errRelayed
 	}
 	if d.Gated {
-		return d.counted(1, t.relays, func(_, _ uint32) error { return d.launchGatedTransfers(list) })
+		return d.counted(ctx, 1, t.relays, func(_, _ uint32) error { return d.launchGatedTransfers(list) })
 	}
 	blocks := d.dealBlocks()
 	if err := d.tabulate(list); err != nil {
 		return err
 	}
-	return d.counted(blocks, t.relays, func(flags, target uint32) error {
+	return d.counted(ctx, blocks, t.relays, func(flags, target uint32) error {
 		t.args.Flags, t.args.FinishedTarget = flags, target
 		return d.launch(d.GPU.functions[gpu.TransferKernel], blocks, gpu.Threads, &t.args.Args, gpu.Bytes(&t.args))
 	})

@@ -46,13 +46,13 @@ type duplex[L any] struct {
 type duplexes[L any] struct {
 	rank   *Rank
 	device bool
-	dial   func(ctx context.Context, peer int, topic string) (*L, error)
+	dial   func(ctx context.Context, peer, direction int, topic string) (*L, error)
 
 	mu     sync.Mutex
 	byPeer map[int]*duplex[L] // nil once closed
 }
 
-func (d *duplexes[L]) init(r *Rank, device bool, dial func(context.Context, int, string) (*L, error)) {
+func (d *duplexes[L]) init(r *Rank, device bool, dial func(context.Context, int, int, string) (*L, error)) {
 	d.rank, d.device, d.dial, d.byPeer = r, device, dial, map[int]*duplex[L]{}
 }
 
@@ -75,7 +75,11 @@ func (d *duplexes[L]) start(peer int, summon bool) *duplex[L] {
 		}
 		var links []*L
 		links, x.err = connectAll(d.rank.Life, []int{inbound: peer, outbound: d.rank.Self}, func(ctx context.Context, sender int) (*L, error) {
-			return d.dial(ctx, peer, fmt.Sprint("from/", sender))
+			direction := inbound
+			if sender != peer {
+				direction = outbound
+			}
+			return d.dial(ctx, peer, direction, fmt.Sprint("from/", sender))
 		})
 		copy(x.links[:], links)
 	}()

@@ -32,6 +32,12 @@ type Rank struct {
 	// Gone reports whether a peer left so long ago that all it sent has arrived.
 	Gone func(peer int) bool
 
+	// Name tells the communicator from the rank's others, and is empty for the first.
+	Name string
+	// JobRank returns the number that a peer has in all of them.
+	JobRank func(peer int) int
+	Spares  *Spares
+
 	// Aborted ends every wait. It is never cleared. Life ends soon after it
 	// is set, for the waits that do not poll.
 	Aborted atomic.Bool

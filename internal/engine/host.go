@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
+	"maps"
 	"slices"
 
 	"github.com/goccl/goccl/kernels"
@@ -28,7 +28,7 @@ type side [3][]byte
 type hostPeer struct {
 	Traffic
 	link   transport.Queue
-	closer io.Closer
+	whole  spare            // the link as it would be handed on
 	stream transport.Stream // or nil
 	nic    transport.Direct // or nil
 	// These are set for a transport.Mapper.
@@ -105,8 +105,8 @@ type hostOperand struct {
 // which gives the slot size of the links for transfers.
 func NewHost(r *Rank, transferSlot func() int) *Host {
 	h := &Host{Rank: r, peers: map[hostKey]*hostPeer{}}
-	h.transfers.duplexes.init(r, false, func(ctx context.Context, peer int, topic string) (*hostPeer, error) {
-		return h.connect(ctx, peer, "host/"+topic, transferSlot())
+	h.transfers.duplexes.init(r, false, func(ctx context.Context, peer, direction int, topic string) (*hostPeer, error) {
+		return h.connect(ctx, peer, "host/"+topic, transferSlot(), direction)
 	})
 	return h
 }
@@ -116,7 +116,7 @@ func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRou
 	ranks := p.Peers()
 	missing := slices.DeleteFunc(slices.Clone(ranks), func(peer int) bool { return h.peers[hostKey{peer, slotBytes}] != nil })
 	made, err := connectAll(ctx, missing, func(ctx context.Context, peer int) (*hostPeer, error) {
-		return h.connect(ctx, peer, fmt.Sprint("host/", slotBytes), slotBytes)
+		return h.connect(ctx, peer, fmt.Sprint("host/", slotBytes), slotBytes, forCollectives)
 	})
 	for _, peer := range made {
 		if peer != nil {
@@ -157,12 +157,21 @@ func (h *Host) newRoute(p *plan.Plan, peer func(rank int) *hostPeer) *HostRoute 
 	return r
 }
 
-func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes int) (*hostPeer, error) {
-	link, kind, err := h.Chooser.Host(ctx, h.Pair(rank, topic), slotBytes)
+func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes, role int) (_ *hostPeer, err error) {
+	pair, use := h.Pair(rank, topic), linkUse{h.JobRank(rank), slotBytes, role}
+	var found spare
+	if h.Name != "" {
+		found, err = h.inherit(ctx, *pair, use)
+	}
+	if err == nil && found.link == nil {
+		found.linkUse, found.name = use, h.Name+topic
+		found.link, found.kind, err = h.Chooser.Host(ctx, pair, slotBytes)
+	}
 	if err != nil {
 		return nil, err
 	}
-	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: kind}, link: link, closer: link}
+	link := found.link
+	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: found.kind}, link: link, whole: found}
 	peer.stream, _ = link.(transport.Stream)
 	peer.nic, _ = link.(transport.Direct)
 	if mapper, ok := link.(transport.Mapper); ok {
@@ -211,14 +220,16 @@ func (h *Host) Traffic() []Traffic {
 	return all
 }
 
-// Close releases the links.
-func (h *Host) Close() error {
+// Close releases the links. If no call has failed, they may be kept as spares.
+func (h *Host) Close(keep bool) error {
 	var err error
-	for _, peer := range h.peers {
-		err = errors.Join(err, peer.closer.Close())
-	}
-	for _, peer := range h.transfers.duplexes.close() {
-		err = errors.Join(err, peer.closer.Close())
+	for _, peer := range slices.AppendSeq(h.transfers.duplexes.close(), maps.Values(h.peers)) {
+		// A NIC knows buffers by their calls' tags, which recur in the next communicator.
+		if keep && peer.nic == nil {
+			h.Spares.put(peer.whole)
+		} else {
+			err = errors.Join(err, peer.whole.link.Close())
+		}
 	}
 	clear(h.peers)
 	return err

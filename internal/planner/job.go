@@ -61,10 +61,11 @@ type Job struct {
 	Reproducible bool
 
 	onlyFlat, onlyLayered bool
-	rdma                  bool    // only in predictions: hosts are joined as their NICs allow
-	allRDMA               bool    // every rank has it
-	rdmaBytes             int64   // the least that a rank with RDMA may register
-	places                []place // by rank
+	rdma                  bool       // only in predictions: hosts are joined as their NICs allow
+	allRDMA               bool       // every rank has it
+	rdmaBytes             int64      // the least that a rank with RDMA may register
+	places                []place    // by rank
+	allowance             *Allowance // nil if the job has its ranks to itself
 	processes             int
 	crowding              map[uint64]float64 // ranks per core, by machine
 	hostPrices            *priceList         // nil unless the job is shared

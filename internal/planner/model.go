@@ -33,6 +33,7 @@ type model struct {
 	laneBytes  int                // of a block, that justify one more lane
 	chunkBytes int                // the most that stays in cache
 	gated      bool
+	hostCopies int  // of each device link, in host memory
 	mappable   bool // some ranks may be able to map each other's buffers
 	// mappedShare is how often they are taken to succeed over a link that is Mapped.
 	// Between processes that depends on who allocated a buffer, which only its rank knows.
@@ -154,6 +155,9 @@ func (j *Job) Lanes(gpus []GPU) int {
 			lanes = min(lanes, ownLanes)
 		}
 	}
+	if j.allowance != nil {
+		lanes = min(lanes, j.allowance.Blocks)
+	}
 	if j.Gated(gpus) { // no kernel waits
 		return max(1, lanes)
 	}
@@ -172,8 +176,9 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	}
 	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
 		m.scratch = j.registrable(relayedScratch, 4) // half is the host's, and there are two directions
+		m.hostCopies = 2
 	} else if m.staged() {
-		m.scratch = stagedScratch
+		m.scratch, m.hostCopies = stagedScratch, 1
 	}
 	if j.rdma { // the question is what the NICs can carry, whatever buffers that takes
 		m.budget = math.MaxInt32

@@ -89,6 +89,7 @@ type Planner struct {
 }
 
 func newPlanner(m model) *Planner {
+	m.keepToAllowance()
 	p := &Planner{model: m, cluster: &cluster{m.Hosts, m.wiring, m.Size()}, transfer: m.transferOption()}
 	for channels := m.maxChannels; ; {
 		w := p.cluster.widths(channels)
