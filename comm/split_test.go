@@ -429,15 +429,15 @@ func TestSplitByTheHundredStaysWithinTheBudget(t *testing.T) {
 					t.Errorf("idle communicators took the process from %+v and %d goroutines to %+v and %d", before, goroutines, after, runtime.NumGoroutine())
 				}
 				k.closeAll(t, idle)
-				n := 200
+				n, descriptorsEach := 200, 3 // a socket for each link
 				if device {
-					n = 60
+					n, descriptorsEach = 60, 12 // the driver has some for each mapping
 				}
 				k.open(t, n, usesEveryPart)
 				// Both ends of a link map each inbox.
 				after := held(t, device)
 				host, onDevice := (after.sharedBytes-start.sharedBytes)/4, (after.deviceBytes-start.deviceBytes)/2
-				if max(host, onDevice) > 64<<20 || after.descriptors > before.descriptors+2*8*n {
+				if max(host, onDevice) > 64<<20 || after.descriptors > before.descriptors+2*descriptorsEach*n+8 {
 					t.Errorf("a rank has %d bytes of host and %d of device scratch, and the process %d descriptors", host, onDevice, after.descriptors)
 				}
 			})
