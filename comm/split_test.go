@@ -429,7 +429,7 @@ func TestSplitByTheHundredStaysWithinTheBudget(t *testing.T) {
 					t.Errorf("idle communicators took the process from %+v and %d goroutines to %+v and %d", before, goroutines, after, runtime.NumGoroutine())
 				}
 				k.closeAll(t, idle)
-				n, descriptorsEach := 200, 3 // a socket for each link
+				n, descriptorsEach := 200, 4 // a socket for each link, and the scratch for fusing
 				if device {
 					n, descriptorsEach = 60, 12 // the driver has some for each mapping
 				}

@@ -70,8 +70,8 @@ func (m *model) keepToAllowance() {
 
 const (
 	pageBytes = 4 << 10
-	// hostLedgerBytes covers what a link in memory has besides its buffers.
-	hostLedgerBytes = 2 << 10
+	// Besides its buffers, a link in memory has ledgers, and more headers the longer its slots are.
+	hostLedgerBytes, hostHeaderBytes = 2 << 10, 16 << 10
 	// An arena of inboxes takes whole granules, unless it is short enough to share one.
 	granuleBytes     = 2 << 20
 	sharedArenaBytes = granuleBytes / 2
@@ -81,7 +81,7 @@ func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
 
 // HostLinkBytes returns what one end of a link for host memory holds at most.
 func HostLinkBytes(slotBytes int) int {
-	return roundUp(2*plan.Depth*slotBytes+hostLedgerBytes, pageBytes)
+	return roundUp(2*plan.Depth*slotBytes+min(slotBytes/4, hostHeaderBytes)+hostLedgerBytes, pageBytes)
 }
 
 // Footprint returns the most scratch that a rank holds once all links are made.

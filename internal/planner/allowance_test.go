@@ -13,7 +13,7 @@ func TestPlannersKeepToAnAllowance(t *testing.T) {
 		for _, bytes := range []int{0, 16 << 10, 1 << 20, ScratchBytes / 6} {
 			j := whole.Within(Allowance{bytes, bytes, 2})
 			// Links are whole pages, and long arenas whole granules.
-			slack := 3 * size * 2 * pageBytes
+			slack := 3 * size * (2*pageBytes + min(bytes/64, hostHeaderBytes))
 			host, device := ForHost(j, nil), ownGPUs(j)
 			if f := host.Footprint(); f.Host > bytes+slack || f.Device != 0 {
 				t.Errorf("%d ranks with %d bytes on the host take %+v", size, bytes, f)
