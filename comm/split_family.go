@@ -37,7 +37,7 @@ const (
 	// This part of everything goes out only in the least amounts, so that it lasts for hundreds.
 	reservedPart = 4
 	// The least amount is this part of what is free, or leastBytes.
-	leastPart  = 128
+	leastPart  = 256
 	leastBytes = 16 << 10
 )
 
