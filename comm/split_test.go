@@ -117,7 +117,9 @@ func splitEverywhere(t *testing.T, name string, ranks, tenants int) {
 	t.Run("host goroutines", func(t *testing.T) { asGoroutines(t, splitJobs(name, ranks, false, transports...)...) })
 	t.Run("host processes", func(t *testing.T) { asProcesses(t, ranks, nil, splitJobs(name, ranks, false, "shm")...) })
 	t.Run("device goroutines", func(t *testing.T) { asGoroutines(t, splitJobs(name, tenants, true, transports...)...) })
-	t.Run("device processes", func(t *testing.T) { asProcesses(t, 2, nil, splitJobs(name, 2, true, "p2p")...) })
+	t.Run("device processes", func(t *testing.T) {
+		asProcesses(t, 2, []string{"CUDA_DEVICE_MAX_CONNECTIONS=32"}, splitJobs(name, 2, true, "p2p")...)
+	})
 	t.Run("emulated GPU each", func(t *testing.T) {
 		onEmulator(t)
 		asProcesses(t, ranks, []string{fmt.Sprint("GOCCL_TEST_GPUS=", ranks)}, splitJobs(name, ranks, true, "p2p")...)
