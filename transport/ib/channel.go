@@ -127,7 +127,7 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 	if err := cmp.Or(verbs.Load(), c.checkLimit()); err != nil {
 		return err
 	}
-	conn, err := dialStandby(ctx, p)
+	conn, err := p.PlainTCP(ctx)
 	if err != nil {
 		return err
 	}

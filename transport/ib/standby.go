@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/hostmem"
-	"github.com/goccl/goccl/transport"
 )
 
 // A frame is its kind and its length, four bytes each, and then that many bytes.
@@ -37,10 +36,6 @@ type standby struct {
 	letters chan []byte
 	knocked chan struct{} // a letter may wait
 	nudged  chan struct{} // a note may wait
-}
-
-func dialStandby(ctx context.Context, p *transport.Pair) (net.Conn, error) {
-	return p.PlainTCP(ctx)
 }
 
 func newStandby(conn net.Conn, c *channel) *standby {
