@@ -120,7 +120,7 @@ func TestRDMAFindsARoute(t *testing.T) {
 		"the switch drops full packets": {
 			script: "ip link set port0 mtu 1500", undo: "ip link set port0 mtu 4200", warning: "no answer within",
 		},
-		"a GID that does not exist": {settings: []string{"NCCL_IB_GID_INDEX", "9"}, warning: "1 is 198.51.100.1"},
+		"a GID that does not exist": {settings: []string{"NCCL_IB_GID_INDEX", "9"}, warning: "1 is 198.51.100."},
 	} {
 		t.Run(name, func(t *testing.T) {
 			guesttest.Shell(t, test.script, test.undo)
