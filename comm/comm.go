@@ -47,7 +47,6 @@ type Comm struct {
 	failure  error
 	departed struct {
 		rank int
-		at   time.Time
 		all  map[int]time.Time
 	}
 	closed bool

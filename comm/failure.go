@@ -70,7 +70,7 @@ func (c *Comm) heardDeparture(rank int, calls uint64) {
 	c.mu.Lock()
 	c.departed.all[rank] = time.Now()
 	if calls < c.lastCall.Load() {
-		c.departed.rank, c.departed.at = rank, time.Now()
+		c.departed.rank = rank
 		c.lastCall.Store(calls)
 	}
 	c.mu.Unlock()
@@ -141,14 +141,11 @@ func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {
 		}
 	case errors.Is(err, engine.ErrGone) && errors.As(err, &link):
 		cause.Reason, cause.Rank = control.Closed, link.Peer
-		cause.Text = fmt.Sprintf("it closed its communicator while rank %d had a Send or Recv for it", c.rank)
+		cause.Text = fmt.Sprintf("it closed its communicator while rank %d was waiting for it", c.rank)
 	case errors.As(err, &link):
 		cause.Rank, cause.Text = link.Peer, fmt.Sprintf("its link to rank %d failed: %v", c.rank, link.Err)
 		c.awaitVerdict()
 	case errors.Is(err, engine.ErrRevoked):
-		if c.history.calls.Load() >= c.lastCall.Load() {
-			cause = c.departure()
-		}
 		c.awaitVerdict()
 	}
 	return cause

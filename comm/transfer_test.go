@@ -332,7 +332,7 @@ func TestRecvFromARankThatHasGone(t *testing.T) {
 	}
 	closes("host", over(transports[1:], senderCloses, false, 3, nil))
 	closes("host, before any link", over(transports[:2], senderCloses, false, 3, cold))
-	closes("device", over(transports[:1], senderCloses, true, 3, settings{"GOCCL_SILENCE_TIMEOUT": "2"}))
+	closes("device", over(transports[:1], senderCloses, true, 3, nil))
 	for _, device := range []bool{false, true} {
 		for _, c := range startChildren(t, 3, nil, job{Scenario: senderDies, Ranks: 3, Device: device})[:2] {
 			c.succeeds(t)
@@ -347,14 +347,16 @@ var outlivesARank = posting("outlives a rank", 1<<16, func(p *post) error {
 		time.Sleep(soon)
 		return errors.Join(p.oneByOne(p.send(1, eager)), p.Close())
 	case 1:
-		return p.oneByOne(p.recv(0, eager), p.recv(2, eager))
+		return errors.Join(p.oneByOne(p.recv(0, eager), p.recv(2, eager)), p.Close())
 	}
 	time.Sleep(1600 * time.Millisecond)
-	return p.oneByOne(p.send(1, eager))
+	return errors.Join(p.oneByOne(p.send(1, eager)), p.Close())
 })
 
 func TestTransfersOutliveAnotherRank(t *testing.T) {
-	asGoroutines(t, job{Scenario: outlivesARank, Ranks: 3})
+	eachMemory(t, func(t *testing.T, device bool) {
+		asProcesses(t, 3, nil, job{Scenario: outlivesARank, Ranks: 3, Device: device})
+	})
 }
 
 var deadlineInTransfer = fault("deadline in a transfer", func(t trial) error {

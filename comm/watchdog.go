@@ -68,12 +68,18 @@ func (w *watchdog) checkDevice(now time.Time) {
 	if device == nil || w.Err() != nil {
 		return
 	}
-	// Replays of a graph are not counted, so one may wait for a rank that has left.
+	// Transfers and replays of a graph are not counted, so one may wait for a rank
+	// that has left. Between hosts, its relay may still be sending.
+	grace := time.Second
+	if len(w.job.Hosts) > 1 {
+		grace = w.config.Silence
+	}
 	w.mu.Lock()
-	departed := w.departed.at
-	w.mu.Unlock()
-	if !departed.IsZero() && now.Sub(departed) > w.config.Silence {
-		device.Abort()
+	defer w.mu.Unlock()
+	for peer, left := range w.departed.all {
+		if now.Sub(left) > grace {
+			device.Forget(peer)
+		}
 	}
 }
 

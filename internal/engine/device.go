@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -76,8 +77,8 @@ type Device struct {
 	// launching holds a place in the lobby until notified does.
 	launching atomic.Bool
 
-	mu      sync.Mutex // guards the rest, and status against Close
-	gates   []*gpu.Gates
+	mu      sync.Mutex         // guards the rest, and status against Close
+	gates   map[*gpu.Gates]int // to their peer
 	abandon *time.Timer
 	closed  bool
 }
@@ -98,7 +99,7 @@ func (d *Device) allocate() (err error) {
 		}
 		d.onClose(func() error { return d.GPU.DestroyStream(*s) })
 	}
-	page, err := d.Node.Private(4096)
+	page, err := d.Node.Private(max(os.Getpagesize(), gpu.StatusBytes(d.Size)))
 	if err != nil {
 		return err
 	}
@@ -132,7 +133,7 @@ func (d *Device) Abort() {
 		return
 	}
 	d.status.Abort.Store(gpu.Abort)
-	for _, gates := range d.gates {
+	for gates := range d.gates {
 		holdOpen(gates)
 	}
 	d.abandon = time.AfterFunc(abandonAfter, func() {
@@ -142,6 +143,22 @@ func (d *Device) Abort() {
 			d.status.Abort.Store(gpu.Abandon)
 		}
 	})
+}
+
+// Forget ends the waits for a peer that has left, now or later, and no others.
+// Any goroutine may call it.
+func (d *Device) Forget(peer int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return
+	}
+	d.status.MarkGone(peer)
+	for gates, owner := range d.gates {
+		if owner == peer {
+			holdOpen(gates)
+		}
+	}
 }
 
 // Fault returns why a kernel has failed, or nil. Any goroutine may call it.
@@ -159,6 +176,8 @@ func (d *Device) fault() error {
 	switch uint8(fault) {
 	case gpu.Mismatch:
 		return &LinkError{int(fault >> 8), transport.ErrTag}
+	case gpu.Gone:
+		return &LinkError{int(fault >> 8), ErrGone}
 	case gpu.Overlap:
 		return errors.New("two calls ran on the GPU at once: order a graph's replays with the communicator's other calls")
 	}

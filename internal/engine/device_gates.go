@@ -13,13 +13,16 @@ import (
 // Each gate is opened by the peer and shut by us, with constant values, and
 // every call numbers its messages from 0. A graph can thus replay the call.
 
-func (d *Device) adoptGates(gates *gpu.Gates) {
+func (d *Device) adoptGates(gates *gpu.Gates, peer int) {
 	for slot := range plan.Depth {
 		gates[gpu.GateEmpty+slot].Or(1)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.gates = append(d.gates, gates); d.abandon != nil {
+	if d.gates == nil {
+		d.gates = map[*gpu.Gates]int{}
+	}
+	if d.gates[gates] = peer; d.abandon != nil {
 		holdOpen(gates)
 	}
 }

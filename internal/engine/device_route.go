@@ -142,7 +142,7 @@ func (d *Device) enrol(set *linkSet, link *deviceLink) error {
 	link.index = len(set.links)
 	set.links = append(set.links, link)
 	if d.Gated {
-		d.adoptGates(link.Gates)
+		d.adoptGates(link.Gates, link.Peer)
 	}
 	row := make([]gpu.Link, g.Lanes)
 	for lane := range row {

@@ -55,21 +55,24 @@ INLINE u64 clip(const Args& a, u32 block, u64 start, u64 count) {
 INLINE u64 stamp(u64 word, u32 number) { return word << 8 | number % 256; }
 INLINE bool stamped(u64 word, u32 number) { return (u8)word == (u8)number; }
 
-// Patience ends a spin once the host raises the abort word to a given level.
-// That word is across PCIe, so it is read rarely.
-struct Patience {
-  const Status* status;
-  u64 level = ABORT;
-  u32 spins = 0;
-
-  INLINE bool lasts() {
-    relax();
-    return ++spins % 256 != 0 || load_acquire(&status->abort) < level;
-  }
-};
-
 // report tells the host why the launch failed, and returns false.
 INLINE bool report(Status* status, u32 fault, int rank) {
   store_relaxed(fault == ABORTED ? &status->aborted : &status->fault, (u64)rank << 8 | fault);
   return false;
 }
+
+// Patience ends a spin once the host raises the abort word to a given level, or
+// says that the awaited rank has left. That is across PCIe, so it is read rarely.
+struct Patience {
+  Status* status;
+  u64 level = ABORT;
+  u32 spins = 0;
+
+  INLINE bool due() { return relax(), ++spins % 256 == 0; }
+  INLINE bool lasts() { return !due() || load_relaxed(&status->abort) < level; }
+  INLINE bool lasts_for(const int& rank) {
+    if (!due()) return true;
+    u64 abort = load_relaxed(&status->abort), gone = load_relaxed((const u64*)(status + 1) + rank / 64);
+    return gone >> rank % 64 & 1 ? report(status, GONE, rank) : abort < level;
+  }
+};

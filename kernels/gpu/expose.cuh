@@ -30,7 +30,7 @@ INLINE void offer(const Args& a, Link& link, u32 lends) {
 INLINE bool take_offer(const Args& a, Link& link) {
   u32 number = link.n.offers;
   const Offer* theirs = &link.in->offers[number % 2];
-  for (Patience patience{a.status}; patience.lasts();) {
+  for (Patience patience{a.status}; patience.lasts_for(link.rank);) {
     u64 tag, src, dst, pad;
     load_line(&theirs->tag, tag, src);
     load_line(&theirs->dst, dst, pad);
@@ -50,7 +50,7 @@ INLINE void give_back(const Args&, Link& link, u32) {
 
 INLINE bool get_back(const Args& a, Link& link) {
   for (Patience patience{a.status}; link.lent && load_acquire(&link.in->done) != link.n.offers;) {
-    if (!patience.lasts()) return report(a.status, ABORTED, link.rank);
+    if (!patience.lasts_for(link.rank)) return report(a.status, ABORTED, link.rank);
   }
   return true;
 }

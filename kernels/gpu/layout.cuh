@@ -19,7 +19,7 @@ enum : u32 {  // Args::flags
 enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4 };  // Link::flags
 enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
 enum : u32 { NO_BUFFER, INPUT, OUTPUT };                       // Operand::buffer
-enum : u32 { ABORTED = 1, MISMATCH, OVERLAP };                 // Status::fault
+enum : u32 { ABORTED = 1, MISMATCH, OVERLAP, GONE };                // Status::fault
 enum : u64 { ABORT = 1, ABANDON = 2 };                         // Status::abort
 enum : u32 { INT8 = 1, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64 };
 enum : u32 { FLOAT16 = UINT64 + 1, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2 };
@@ -77,7 +77,7 @@ struct alignas(16) Program {
   u32 steps, operands, partners, max_lag, merged_first, merged_end, pad[2];
 };
 
-struct Status {  // in pinned host memory
+struct Status {  // in pinned host memory, followed by a bit for each rank that has left
   u64 abort;
   u64 pad0[15];
   u64 done;

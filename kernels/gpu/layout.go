@@ -172,7 +172,16 @@ const (
 const (
 	Mismatch = 2 + iota
 	Overlap  // two launches of one communicator ran at once
+	Gone     // a lane waited for a rank that has left
 )
+
+// StatusBytes returns the size of a Status and of the bits that follow it.
+func StatusBytes(ranks int) int { return int(unsafe.Sizeof(Status{})) + (ranks+63)/64*8 }
+
+// MarkGone ends the kernels' waits for a rank. The status must have StatusBytes.
+func (s *Status) MarkGone(rank int) {
+	(*atomic.Uint64)(unsafe.Add(unsafe.Pointer(s), int(unsafe.Sizeof(*s))+rank/64*8)).Or(1 << (rank % 64))
+}
 
 // StatusAt views mem as a Status.
 func StatusAt(mem []byte) *Status {

@@ -97,7 +97,8 @@ struct Fetch {
     u64 expected = signals(a)[index].value;
     for (Patience patience{a.status}; tag != expected || low >> 32 != flag || high >> 32 != flag;) {
       bool foreign = tag != expected && stamped(tag, flag);
-      if (foreign || !patience.lasts()) return report(a.status, foreign ? MISMATCH : ABORTED, links(a)[c.operands()[index].link].rank);
+      const int& rank = links(a)[c.operands()[index].link].rank;
+      if (foreign || !patience.lasts_for(rank)) return report(a.status, foreign ? MISMATCH : ABORTED, rank);
       load_line(ports()[index].at + 2 * at, low, high);
       tag = load_relaxed(signals(a)[index].at);
     }

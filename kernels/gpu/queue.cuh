@@ -26,7 +26,7 @@ INLINE void scrub(char* lines, u32 bytes) {
 // await_room returns once the slot of our message `number` is free.
 INLINE bool await_room(const Args& a, Link& link, u32 number, u32& credit) {
   for (Patience patience{a.status}; number - credit > DEPTH; credit = load_acquire(&link.in->credit)) {
-    if (!patience.lasts()) return report(a.status, ABORTED, link.rank);
+    if (!patience.lasts_for(link.rank)) return report(a.status, ABORTED, link.rank);
   }
   if ((number - SCRUB_PERIOD / 2) % SCRUB_PERIOD < DEPTH) scrub(line_slot(a, link.out, number), a.line_bytes);
   return true;
@@ -35,7 +35,7 @@ INLINE bool await_room(const Args& a, Link& link, u32 number, u32& credit) {
 INLINE bool await_header(const Args& a, const Link& link, u32 number) {
   u64 tag;
   for (Patience patience{a.status}; !stamped(tag = load_acquire(&link.in->headers[number % DEPTH].tag), number);) {
-    if (!patience.lasts()) return report(a.status, ABORTED, link.rank);
+    if (!patience.lasts_for(link.rank)) return report(a.status, ABORTED, link.rank);
   }
   return tag == stamp(call_tag(), number) || report(a.status, MISMATCH, link.rank);
 }
