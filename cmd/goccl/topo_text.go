@@ -305,7 +305,7 @@ func (r *topoReport) writePredictions(p *page) {
 		p.line("  That is well below the rings' rate because the steps and latency of each chunk, or the settings, leave the links idle.")
 	}
 	if r.TCPBusGBps > 0 {
-		p.line("  That assumes RDMA. This version joins hosts over TCP, for which the prediction is " + number(r.TCPBusGBps) + " GB/s.")
+		p.line("  That assumes RDMA. Hosts that cannot use it fall back to TCP, for which the prediction is " + number(r.TCPBusGBps) + " GB/s.")
 	}
 	p.line("Limit: " + r.Limit)
 }
