@@ -142,7 +142,7 @@ func (r *rank) check(w *workspace, c call, p placement) error {
 		err = r.AllReduce(r.ctx, to, from, c.op)
 	}
 	if err == nil {
-		err = dst.expect("dst", dstAt, guarded(c.result(r.Size())))
+		err = dst.expect("dst", dstAt, guarded(r.expected(c)))
 	}
 	if err == nil && !p.inPlace {
 		err = src.expect("src", srcAt, input)
@@ -178,7 +178,7 @@ var randomCalls = scenario("random calls", func(r *rank) error {
 		for i := range calls {
 			all := reductions(agreed.NormFloat64())
 			c := all[agreed.IntN(len(all))]
-			c.count, c.seed, c.anyBits = i, agreed.Uint64(), r.inRankOrder()
+			c.count, c.seed, c.anyBits = i, agreed.Uint64(), r.inRankOrder() && !r.mayJoin(c)
 			if i == calls-1 {
 				c.count = longest/c.dataType.Size() - 1
 			} else if i > 2 {

@@ -20,6 +20,8 @@
 //
 // All ranks get the same bits, and the same job gets the same bits on every
 // run. Floats of 16 bits are accumulated in float32 and rounded once, to
-// nearest even. Integer sums and products wrap. An integer average truncates,
-// and for types of up to 32 bits does not wrap. Min and Max propagate NaN.
+// nearest even; across hosts, an AllReduce that is not reproducible may also
+// round each host's result. Integer sums and products wrap. An integer average
+// truncates, and for types of up to 32 bits does not wrap. Min and Max
+// propagate NaN.
 package comm

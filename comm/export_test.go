@@ -45,6 +45,9 @@ func (c *Comm) Planned(device bool, count int, t DataType, op Op) (*plan.Plan, p
 	return choice.Option.Plan(c.rank), choice.Shape
 }
 
+// HostRanks lists the ranks of each host.
+func (c *Comm) HostRanks() [][]int { return c.job.Hosts }
+
 // Gated reports whether the rank's kernels may not spin.
 func (c *Comm) Gated() bool { return c.gpu.engine.Load().Gated }
 

@@ -69,6 +69,8 @@ func (build hierarchical) dealt(t rapid.TB, hosts [][]int) []*plan.Plan {
 
 var hierRing, hierTree hierarchical = ring.Hierarchical, tree.Hierarchical
 
+var hierDirect hierarchical = func(rank int, h *plan.Hierarchy) *plan.Plan { return h.Direct(rank) }
+
 // hostsOf numbers the ranks of hosts of the given sizes in order.
 func hostsOf(sizes ...int) [][]int {
 	hosts, rank := make([][]int, len(sizes)), 0
@@ -121,8 +123,9 @@ func drawTrees(t *rapid.T) []*plan.Plan {
 }
 
 // draw gives the shards to any ranks, so some own several and some none.
-func (build hierarchical) draw(t *rapid.T) []*plan.Plan {
-	hosts := drawHosts(t)
+func (build hierarchical) draw(t *rapid.T) []*plan.Plan { return build.drawOn(t, drawHosts(t)) }
+
+func (build hierarchical) drawOn(t *rapid.T, hosts [][]int) []*plan.Plan {
 	if rapid.Bool().Draw(t, "dealt") {
 		return build.dealt(t, hosts)
 	}
@@ -175,6 +178,42 @@ func TestBuildersVerify(t *testing.T) {
 				t.Fatal(err)
 			}
 		}))
+	}
+}
+
+func TestHierDirectVerifies(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		opts := exposing(rapid.IntRange(1, 4).Draw(t, "quarters exposed"), rapid.Uint64().Draw(t, "exposure"))
+		opts.Hosts = drawHosts(t)
+		plans := hierDirect.drawOn(t, opts.Hosts)
+		if len(opts.Hosts) == 1 {
+			if plans[0] != nil {
+				t.Fatal("one host has a plan")
+			}
+		} else if err := plan.Verify(plans, drawShape(t, plans[0].Blocks), opts); err != nil {
+			t.Fatal(err)
+		}
+	})
+}
+
+func TestVerifyLimitsNarrowing(t *testing.T) {
+	hosts := evenHosts(2, 2)
+	for want, c := range map[string]struct {
+		hosts  [][]int
+		change func(*plan.Step)
+	}{
+		"finishes a result that lacks":      {[][]int{{0, 2}, {1, 3}}, func(*plan.Step) {}},
+		"is already finished":               {hosts, func(s *plan.Step) { s.Joins = false }},
+		"not the finished result of a host": {hosts, func(s *plan.Step) { s.Joins = s.Kind == plan.Reduce }},
+		"without partial results joins":     {hosts, func(s *plan.Step) { s.Joins = true }},
+	} {
+		plans := hierDirect.dealt(t, hosts)
+		for i := range plans[0].Channels[0] {
+			c.change(&plans[0].Channels[0][i])
+		}
+		if err := plan.Verify(plans, manyChunks(plans), plan.VerifyOptions{Hosts: c.hosts}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
 	}
 }
 

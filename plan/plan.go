@@ -75,6 +75,9 @@ type Step struct {
 	// Partial says that the destinations get a partial result. Otherwise a
 	// Reduce step finishes the result: it averages and narrows.
 	Partial bool
+	// Joins says that the sources of a Reduce step are the finished results of
+	// hosts. It combines and narrows them, but does not average or scale again.
+	Joins bool
 }
 
 // Channel is a loop body. Channels of a plan own different blocks and never

@@ -32,6 +32,9 @@ func (o Operand) String() string {
 func (s Step) String() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "lag %d block %d %v", s.Lag, s.Block, s.Kind)
+	if s.Joins {
+		b.WriteString(" hosts")
+	}
 	write := func(o Operand, wide bool) {
 		b.WriteString(" " + o.String())
 		if wide {

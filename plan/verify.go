@@ -39,6 +39,9 @@ type VerifyOptions struct {
 	Root       int
 	// RankOrder demands that inputs are combined from left to right, rank 0's first.
 	RankOrder bool
+	// Hosts lists sets of ranks whose inputs may be finished by themselves, for
+	// one step that Joins them. Nil demands that a result is narrowed only once.
+	Hosts [][]int
 	// Exposed reports whether peer can reach one of owner's buffers directly.
 	// Where the two are the same memory, the answer for Input holds for both.
 	// Nil exposes nothing.
@@ -57,8 +60,8 @@ type VerifyOptions struct {
 //   - the plans follow the rules of the format, never write Input, and touch no
 //     buffer that a rank lacks;
 //   - every output chunk holds the input chunk that belongs there or, in a
-//     reduction, every rank's exactly once, finished once, and combined in the
-//     same order on all ranks;
+//     reduction, every rank's exactly once, finished once (as a whole, or host by
+//     host and then joined once), and combined in the same order on all ranks;
 //   - both ends of each message agree on its chunk, length and width, and on
 //     whether it is lent or landed;
 //   - queues of [Depth] messages never deadlock and end up empty;

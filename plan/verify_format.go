@@ -117,6 +117,8 @@ func checkKind(s *Step) error {
 	switch {
 	case s.Kind > Land:
 		return errors.New("there is no such kind of step")
+	case s.Joins && (s.Kind != Reduce || s.Wide != 0 || s.Partial):
+		return errors.New("only a reduce without partial results joins")
 	case s.Kind == Reduce:
 		return nil
 	case len(s.Srcs) != 1:

@@ -160,7 +160,7 @@ func (m *machine) execute(t *thread) error {
 	}
 	result := srcs[0]
 	if t.step.Kind == Reduce {
-		if result, err = m.reduce(t.event, srcs); err != nil {
+		if result, err = m.reduce(t.event, srcs, m.Hosts); err != nil {
 			return err
 		}
 	}

@@ -115,7 +115,7 @@ func (m *machine) checkOutput(rank, block, chunk int, ordered *sum) error {
 			block, rank, inputBlock, owner)
 	case copies:
 		return nil
-	case !c.content.finished:
+	case !c.content.finished || c.content.ofHost:
 		return c.write.fault(ErrResult, "it leaves rank %d's output without rank %d's input", rank, m.missing(c.content.sum))
 	case m.Collective == AllReduce && c.content.sum != first.content.sum:
 		return c.write.fault(ErrResult, "rank %d's output is combined in another order than rank 0's, from %v", rank, first.write.event)

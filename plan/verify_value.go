@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"math/big"
+	"slices"
 )
 
 // symbol stands for the contents of a chunk or a message.
@@ -11,12 +12,25 @@ type symbol struct {
 	block    int // of the inputs
 	wide     bool
 	finished bool
+	ofHost   bool // finished, but of one host's inputs only
 	hops     int
 }
 
 // sum is a reduction tree. Equal trees are the same pointer.
 type sum struct {
 	ranks big.Int // bit r is set if the tree holds rank r's input
+}
+
+// isOf reports whether the tree holds the inputs of these ranks and no others.
+func (s *sum) isOf(ranks []int) bool {
+	var set big.Int
+	for _, rank := range ranks {
+		if rank < 0 || s.ranks.Bit(rank) == 0 {
+			return false
+		}
+		set.SetBit(&set, rank, 1)
+	}
+	return set.Cmp(&s.ranks) == 0
 }
 
 // algebra builds the symbols of one job.
@@ -55,10 +69,13 @@ func (a algebra) missing(s *sum) int {
 }
 
 // reduce returns what a Reduce step makes of its sources.
-func (a algebra) reduce(e event, srcs []symbol) (symbol, error) {
+func (a algebra) reduce(e event, srcs []symbol, hosts [][]int) (symbol, error) {
 	result := symbol{block: e.step.Block, wide: e.step.Partial, finished: !e.step.Partial}
 	for i, src := range srcs {
-		if src.finished {
+		switch {
+		case e.step.Joins && !src.ofHost:
+			return symbol{}, e.fault(ErrResult, "%v is not the finished result of a host", e.step.Srcs[i])
+		case !e.step.Joins && src.finished:
 			return symbol{}, e.fault(ErrResult, "%v is already finished", e.step.Srcs[i])
 		}
 		var err error
@@ -67,8 +84,11 @@ func (a algebra) reduce(e event, srcs []symbol) (symbol, error) {
 		}
 		result.hops = max(result.hops, src.hops)
 	}
-	if result.finished {
-		if rank := a.missing(result.sum); rank >= 0 {
+	if !result.finished {
+		return result, nil
+	}
+	if rank := a.missing(result.sum); rank >= 0 {
+		if result.ofHost = !e.step.Joins && slices.ContainsFunc(hosts, result.sum.isOf); !result.ofHost {
 			return symbol{}, e.fault(ErrResult, "it finishes a result that lacks rank %d's input", rank)
 		}
 	}

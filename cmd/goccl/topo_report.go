@@ -134,7 +134,9 @@ func (r *topoReport) addPredictions(job *planner.Imagined) {
 		r.BySize = append(r.BySize, price(job.Planner.Choose(request(count))))
 	}
 	for _, option := range job.Planner.Options(plan.AllReduce, 0) {
-		r.ByAlgorithm = append(r.ByAlgorithm, price(job.Planner.Tune(option, request(large))))
+		if job.Planner.Serves(option, request(large)) {
+			r.ByAlgorithm = append(r.ByAlgorithm, price(job.Planner.Tune(option, request(large))))
+		}
 	}
 	best := r.BySize[len(r.BySize)-1]
 	r.Algorithm, r.BusGBps = best.Algorithm, best.BusGBps

@@ -43,7 +43,7 @@ func (set Algorithms) Has(a Algorithms) bool { return set&a == a }
 // String returns the set as NCCL_ALGO takes it, such as "Ring,Tree".
 func (set Algorithms) String() string { return setNames(uint8(set), algorithmNames) }
 
-// Hierarchy says which forms Ring and Tree may take across hosts. Zero allows both.
+// Hierarchy says which forms the algorithms may take across hosts. Zero allows both.
 type Hierarchy uint8
 
 // The forms.

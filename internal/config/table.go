@@ -171,7 +171,7 @@ var settings = []Setting{
 	},
 	{
 		Name: "GOCCL_HIERARCHICAL", Default: "by cost model",
-		Doc:   "Across hosts `Ring` also allows `HierRing`, and `Tree` allows `HierTree`. 1 leaves only these [hierarchical forms](topology.md#algorithms), and 0 only the flat ones.",
+		Doc:   "Across hosts `Ring` also allows `HierRing`, and `Tree` allows `HierTree`. 1 leaves only these [hierarchical forms](topology.md#algorithms), and 0 only the flat ones. `Direct` likewise allows `HierDirect` for 16-bit floats, which 1 forces if `NCCL_ALGO` is `Direct`.",
 		apply: field(func(c *Config) *Hierarchy { return &c.Hierarchy }, parseHierarchy),
 	},
 	{

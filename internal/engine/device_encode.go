@@ -45,7 +45,8 @@ func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 	for _, s := range channel {
 		steps = append(steps, gpu.Step{
 			Kind: uint32(s.Kind), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
-			Srcs: uint32(len(s.Srcs)), Dsts: uint32(len(s.Dsts)), Wide: uint32(s.Wide), Partial: word(s.Partial),
+			Srcs: uint32(len(s.Srcs)), Dsts: uint32(len(s.Dsts)), Wide: uint32(s.Wide),
+			Partial: uint16(word(s.Partial)), Joins: uint16(word(s.Joins)),
 		})
 		for i, o := range slices.Concat(s.Srcs, s.Dsts) {
 			q := queue{-1, uint8(word(i >= len(s.Srcs)))}

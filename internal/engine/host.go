@@ -87,6 +87,7 @@ type hostChannel struct {
 type hostStep struct {
 	kind       plan.Kind
 	partial    bool
+	reducer    uint8 // index into a call's reducers
 	streams    bool  // a copy between our memory and one socket
 	skip       *bool // the peer does the work, on a buffer that we have lent it
 	block, lag int
@@ -194,7 +195,7 @@ func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 		return bound
 	}
 	step := hostStep{
-		kind: s.Kind, partial: s.Partial, block: s.Block, lag: s.Lag, wide: s.Wide,
+		kind: s.Kind, partial: s.Partial, reducer: uint8(word(s.Joins)), block: s.Block, lag: s.Lag, wide: s.Wide,
 		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &r.never,
 	}
 	from, to := step.srcs[0].peer, step.dsts[0].peer

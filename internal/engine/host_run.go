@@ -16,16 +16,19 @@ const streamBytes = 12 << 20
 type HostCall struct {
 	Call
 	route          *HostRoute
-	reducer        kernels.Reducer
+	reducers       [2]kernels.Reducer // the second is for steps that join
 	size, wideSize int
 	chunks         int
 }
 
 // Prepare binds a call to the route.
 func (r *HostRoute) Prepare(c Call) HostCall {
-	size := c.Type.Size()
+	size, join := c.Type.Size(), kernels.Sum
+	if c.Op == kernels.Prod {
+		join = kernels.Prod
+	}
 	return HostCall{
-		Call: c, route: r, reducer: kernels.NewReducer(c.Type, c.Op, r.Size),
+		Call: c, route: r, reducers: [2]kernels.Reducer{kernels.NewReducer(c.Type, c.Op, r.Size), kernels.NewReducer(c.Type, join, r.Size)},
 		size: size, wideSize: kernels.Accumulator(c.Type, c.Op).Size(), chunks: c.Shape.Chunks(),
 	}
 }
@@ -186,7 +189,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 	switch {
 	// A lone rank's plan is a copy, which a scaled sum must still multiply.
 	case s.kind == plan.Reduce || r.Size == 1 && c.Op.Kind() == kernels.Scaled:
-		c.reducer.Reduce(p)
+		c.reducers[s.reducer&1].Reduce(p)
 	case hostmem.Address(dsts[0]) != hostmem.Address(srcs[0]):
 		kernels.Copy(dsts, srcs[0], streamed)
 	case len(dsts) > 1: // in place, our own part is there already

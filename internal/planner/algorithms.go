@@ -186,12 +186,15 @@ func (l *Layout) trunkPeers(w widths, alike bool) int {
 	return most
 }
 
-// layeredPeers bounds the peers that both hierarchical plans together give a rank.
+// layeredPeers bounds the peers that all hierarchical plans together give a rank.
 func (c *cluster) layeredPeers(w widths) int {
-	most := 0
+	most, perShard := 0, ringPeers+treePeers
+	if len(c.hosts) <= joinedHosts {
+		perShard = max(perShard, len(c.hosts)-1)
+	}
 	for _, host := range c.kinds() {
 		l := c.wiring[host]
-		most = max(most, len(l.Seats)-1+(ringPeers+treePeers)*ceilDiv(w.shards, max(1, len(l.Owners))))
+		most = max(most, len(l.Seats)-1+perShard*ceilDiv(w.shards, max(1, len(l.Owners))))
 	}
 	return most
 }

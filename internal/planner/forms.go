@@ -125,5 +125,8 @@ func (j *Job) algorithms(kind plan.Collective, w widths) []algorithm {
 	} else if !networked || j.onlyFlat || w.seats == 1 || w.seats > directOnOneHost {
 		prefer(func(a algorithm) bool { return a.pool != layeredPool })
 	}
+	if kind == plan.AllReduce && j.mayJoin(w) { // it serves few calls, so it must never be all that a rule leaves
+		all = append(all, hierDirect(w))
+	}
 	return all
 }

@@ -42,6 +42,7 @@ type tariff struct {
 	blocks, channels int
 	deep             bool // on some rank the plan does not fit the one round of lines
 	partial          bool // some rank may send partial results
+	joins            bool // it narrows twice, which lines cannot
 	lends            bool // exposed buffers save a copy
 	// By protocol, and by log2 of how much wider partial results are.
 	costs [protocols][4]plan.Cost
@@ -154,14 +155,18 @@ func (p *Planner) FusionBytes() int { return p.model.fusionBytes }
 func (p *Planner) Choose(r *Request) Choice {
 	best := Choice{Seconds: math.Inf(1)}
 	for _, o := range p.Options(r.Collective, r.Root) {
-		if c := p.Tune(o, r); c.Seconds < best.Seconds {
+		if !p.Serves(o, r) {
+			continue
+		}
+		// An option that joins comes last.
+		if c := p.Tune(o, r); c.Seconds < best.Seconds || o.joins && p.model.mustJoin() {
 			best = c
 		}
 	}
 	return best
 }
 
-// Tune is Choose for one of the request's options.
+// Tune is Choose for an option that serves the request.
 func (p *Planner) Tune(o *Option, r *Request) Choice {
 	size, widen := r.Type.Size(), 1
 	if o.partial {
@@ -174,7 +179,7 @@ func (p *Planner) Tune(o *Option, r *Request) Choice {
 			best = c
 		}
 	}
-	if p.model.device && widen == 1 && !o.deep {
+	if p.model.device && widen == 1 && !o.deep && !o.joins {
 		allowed := p.model.protocols(r.Collective)
 		if allowed.Has(config.Lines) {
 			consider(true, false)

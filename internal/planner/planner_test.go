@@ -121,7 +121,7 @@ func checkPlanner(t *testing.T, p *Planner, lanes int) {
 					peers[o.Geometry] = make([][]int, size)
 					scratch += o.MaxPeers * o.Geometry.Bytes()
 				}
-				checkPlans(t, o, plan.VerifyOptions{Collective: kind, Root: root, RankOrder: p.model.Reproducible}, peers[o.Geometry])
+				checkPlans(t, o, plan.VerifyOptions{Collective: kind, Root: root, RankOrder: p.model.Reproducible, Hosts: map[bool][][]int{true: p.cluster.hosts}[o.joins]}, peers[o.Geometry])
 				checkTuning(t, p, o, Request{Collective: kind, Root: root, Type: kernels.BFloat16, Op: kernels.Sum}, lanes)
 			}
 		}

@@ -96,6 +96,9 @@ func TestSamplingKeepsThePrice(t *testing.T) {
 	m := fixture(t, topotest.Mesh)
 	whole, sampled := imagine(t, m, sampleHosts, nil), imagine(t, m, sampleHosts+1, nil)
 	for option, o := range whole.Planner.Options(plan.AllReduce, 0) {
+		if !whole.Planner.Serves(o, floats(1)) {
+			continue
+		}
 		for _, count := range []int{256, LargeBytes / 4} {
 			a, b := whole.Planner.Tune(o, floats(count)), sampled.Planner.Tune(sampled.Planner.Options(plan.AllReduce, 0)[option], floats(count))
 			if ratio := b.Seconds / a.Seconds; ratio < 0.99 || ratio > 1.35 {

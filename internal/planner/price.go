@@ -74,7 +74,7 @@ func (l *Layout) pricedSeats() []int {
 func (p *Planner) price(o *Option, kind plan.Collective, a algorithm) {
 	c, s := p.cluster, p.cluster.sample(a.direct())
 	o.tariff = &tariff{
-		channels: a.channels,
+		channels: a.channels, joins: a.joins(),
 		// A sample cannot vouch for the hosts that it leaves out, nor for the widest steps,
 		deep: a.pool == layeredPool && (len(c.kinds()) > sampleHosts || c.widths(1).seats > directOnOneHost),
 		// nor for other roots.

@@ -68,7 +68,8 @@ struct alignas(16) Operand {
 };
 
 struct alignas(16) Step {
-  u32 kind, lag, first_operand, srcs, dsts, wide, partial;
+  u32 kind, lag, first_operand, srcs, dsts, wide;
+  u16 partial, joins;
   u32 tickets;
 };
 

@@ -141,7 +141,11 @@ type Program struct {
 }
 
 // Step is a plan.Step. The kernel owns the blank field.
-type Step struct{ Kind, Lag, FirstOperand, Srcs, Dsts, Wide, Partial, _ uint32 }
+type Step struct {
+	Kind, Lag, FirstOperand, Srcs, Dsts, Wide uint32
+	Partial, Joins                            uint16 // only bulk joins, and only floats of 16 bits
+	_                                         uint32
+}
 
 // Operand is a plan.Operand whose peer is an index into Args.Links.
 type Operand struct {

@@ -168,6 +168,20 @@ template <class Format> struct FloatProd : FloatOp<Format> {
   INLINE A combine(A a, A b) const { return a * b; }
 };
 
+// unscale makes an op fit for sources that are already averaged or scaled. Only
+// floats of 16 bits have such sources.
+template <class Op> INLINE void unscale(Op&) {}
+INLINE void unscale(FloatSum<Half>& op) { op.divisor = 1; }
+INLINE void unscale(FloatSum<Brain>& op) { op.divisor = op.format.scale = 1; }
+INLINE void unscale(FloatScaled<Half>& op) { op.factor = 1; }
+INLINE void unscale(FloatScaled<Brain>& op) { op.factor = 1; }
+
+template <class Op> INLINE Op op_of(const Args& a, const Step& step) {
+  Op op(a);
+  if (step.joins) unscale(op);
+  return op;
+}
+
 template <class Op> constexpr bool SCALES = false;
 template <class Format> constexpr bool SCALES<FloatScaled<Format>> = true;
 

@@ -69,7 +69,7 @@ template <class Op> INLINE bool run_step(const Args& a, const Channel& c, u32 in
     bool words = ((u64)ports()[0].at | (u64)ports()[1].at | pass.count) % 4 == 0;
     words ? (pass.count /= 4, copy<u32>(a, pass)) : copy<u8>(a, pass);
   } else {
-    reduces<Op>(a, step) ? pass.run(Op(a)) : copy<typename Op::T>(a, pass);
+    reduces<Op>(a, step) ? pass.run(op_of<Op>(a, step)) : copy<typename Op::T>(a, pass);
   }
   // This puts the whole block's accesses before the signals. Credit needs no
   // release: every load of the slot has returned its value.
