@@ -85,7 +85,7 @@ func (d *Device) launchTurns(list []DeviceTransfer, sendStream cuda.Stream, send
 				x.line.restartGates()
 			}
 			x.call.args.Lanes = uint64(lanes)
-			if err := d.launchRound(&gatedCall{&x.call, x.call.args}, x.line.plan.Channels[0], round); err != nil {
+			if err := d.launchRound(&gatedCall{DeviceCall: &x.call, args: x.call.args}, x.line.plan.Channels[0], round); err != nil {
 				return err
 			}
 		}

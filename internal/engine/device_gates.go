@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"context"
+
 	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
@@ -27,9 +29,12 @@ func (d *Device) adoptGates(gates *gpu.Gates, peer int) {
 	}
 }
 
+// heldOpen lies in the half of a gate that shutting it does not clear.
+const heldOpen = 1 << 32
+
 func holdOpen(gates *gpu.Gates) {
 	for i := range gates {
-		gates[i].Or(1 << 32)
+		gates[i].Or(heldOpen)
 	}
 }
 
@@ -41,6 +46,8 @@ func gate(gates cuda.Ptr, first, message int) cuda.Ptr {
 type gatedCall struct {
 	*DeviceCall
 	args gpu.Args
+	// hostWaits is set if the caller waits for the gates, in place of the stream.
+	hostWaits context.Context
 }
 
 func (r *DeviceRoute) restartGates() {
@@ -50,8 +57,13 @@ func (r *DeviceRoute) restartGates() {
 }
 
 // launchGated runs a collective's channels one after another.
-func (d *Device) launchGated(c *DeviceCall) error {
-	g := gatedCall{c, d.args}
+func (d *Device) launchGated(ctx context.Context, c *DeviceCall) error {
+	g := gatedCall{DeviceCall: c, args: d.args}
+	// A stream that waits holds up the others in its hardware queue, and a
+	// neighbour's may be among them.
+	if d.blocking && d.Tenants != nil {
+		g.hostWaits = ctx
+	}
 	fusion := g.args.Flags & (gpu.Pack | gpu.Unpack)
 	g.args.Flags, g.args.Channels = g.args.Flags&^gpu.Unpack, 1
 	c.route.restartGates()
@@ -99,19 +111,43 @@ func (d *Device) flushOps() error {
 	return d.GPU.Batch(d.on, ops)
 }
 
+// pass holds later launches until one of our gates is open, and shuts it.
+func (d *Device) pass(g *gatedCall, link *deviceLink, first, message int) error {
+	if g.hostWaits == nil {
+		at := gate(link.InGates, first, message)
+		d.ops = append(d.ops, cuda.WaitAnyBit64(at, ^uint64(0)), cuda.Write32(at, 0))
+		return nil
+	}
+	if err := d.flushOps(); err != nil {
+		return err
+	}
+	word := &link.Gates[first+message%plan.Depth]
+	err := d.await(g.hostWaits, func() (bool, error) {
+		if word.Load() != 0 {
+			return true, nil
+		}
+		return false, d.fault()
+	})
+	word.And(heldOpen)
+	return err
+}
+
 // launchStep queues d.ops, the step's waits and its kernel, and leaves its
 // signals in d.ops.
 func (d *Device) launchStep(g *gatedCall, step *plan.Step, round, index int) error {
 	links := g.route.links
-	pass := func(gate cuda.Ptr) { d.ops = append(d.ops, cuda.WaitAnyBit64(gate, ^uint64(0)), cuda.Write32(gate, 0)) }
 	for _, o := range step.Srcs {
 		if link := links[o.Peer]; link != nil {
-			pass(gate(link.InGates, gpu.GateFull, link.received))
+			if err := d.pass(g, link, gpu.GateFull, link.received); err != nil {
+				return err
+			}
 		}
 	}
 	for _, o := range step.Dsts {
 		if link := links[o.Peer]; link != nil {
-			pass(gate(link.InGates, gpu.GateEmpty, link.sent))
+			if err := d.pass(g, link, gpu.GateEmpty, link.sent); err != nil {
+				return err
+			}
 		}
 	}
 	if err := d.flushOps(); err != nil {

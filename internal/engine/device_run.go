@@ -132,7 +132,7 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 	launch := func() error {
 		return d.counted(ctx, c.blocks, c.route.relays, func(flags, target uint32) error {
 			if d.Gated {
-				return d.launchGated(c)
+				return d.launchGated(ctx, c)
 			}
 			a.Flags, a.FinishedTarget = a.Flags|flags, target
 			return d.launch(c.function, c.blocks, c.threads, a, gpu.Bytes(a))
