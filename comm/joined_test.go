@@ -85,28 +85,30 @@ func TestHierDirectRoundsOnceInEachHost(t *testing.T) {
 }
 
 var sendsTheBufferOnce = scenario("sends the buffer once", func(r *rank) error {
-	const count, share = 2 << 20, 2 * (2 << 20) / 4
+	const count, hosts = 2 << 20, 2
 	return r.with(roomFor(2*count), func(w *workspace) error {
 		p, traffic, err := r.moved(w, call{comm.TypeBFloat16, comm.Sum, count, r.Seed, false}, 4)
 		if err != nil {
 			return err
 		}
-		var sent uint64
+		sent := []uint64{0}
 		for peer, v := range traffic {
 			if r.host(peer) != r.host(r.Rank()) {
-				sent += v.written
+				sent[0] += v.written
 			}
 		}
-		if sent != share {
-			return fmt.Errorf("%s sent the other host %d bytes, want %d", p.Name, sent, share)
+		// Which of a host's ranks send depends on the machine.
+		if err = r.AllReduce(r.ctx, comm.Slice(sent), comm.Slice(sent), comm.Sum); err == nil && sent[0] != hosts*2*count {
+			err = fmt.Errorf("%s sent %d bytes between the hosts, want %d", p.Name, sent[0], hosts*2*count)
 		}
-		return nil
+		return err
 	})
 })
 
 func TestTwoHostsExchangeNarrowFloatsOnce(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
-		j := onHosts("aaaabbbb", device)
+		// Pretended hosts share no wire, so on some machines a flat plan is as cheap.
+		j := onHosts("aaaabbbb", device, settings{"GOCCL_HIERARCHICAL": "1"})
 		j.Scenario = sendsTheBufferOnce
 		asGoroutines(t, j)
 	})
