@@ -114,7 +114,7 @@ func TestNothingIsReadPastTheEnd(t *testing.T) {
 func TestCopy(t *testing.T) {
 	eachTier(t, func(t *testing.T) {
 		rng := rand.New(rand.NewPCG(4, 0))
-		for _, size := range []int{0, 1, 63, fusedCopyBytes - 1, fusedCopyBytes, fusedCopyBytes + 1, 2*pieceBytes + 77} {
+		for _, size := range []int{0, 1, 63, smallBytes - 1, smallBytes, smallBytes + 1, 2*pieceBytes + 77} {
 			want := make([]byte, size)
 			fillRandom(rng, want, Uint8)
 			for round := range 12 {

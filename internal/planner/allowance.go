@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/goccl/goccl/kernels/gpu"
-	"github.com/goccl/goccl/plan"
 )
 
 // ScratchBytes is what all communicators of a rank may hold together, on the
@@ -81,7 +80,7 @@ func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
 
 // HostLinkBytes returns what one end of a link for host memory holds at most.
 func HostLinkBytes(slotBytes int) int {
-	return roundUp(2*plan.Depth*slotBytes+min(slotBytes/4, hostHeaderBytes)+hostLedgerBytes, pageBytes)
+	return roundUp(hostBuffers*slotBytes+min(slotBytes/4, hostHeaderBytes)+hostLedgerBytes, pageBytes)
 }
 
 // Footprint returns the most scratch that a rank holds once all links are made.

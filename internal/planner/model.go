@@ -10,6 +10,9 @@ import (
 	"github.com/goccl/goccl/ring"
 )
 
+// hostBuffers is the slots' worth of memory that a host link has in each direction.
+const hostBuffers = 2*plan.Depth + 1
+
 // How messages are framed. The host has only bulk.
 const (
 	bulk = iota
@@ -107,8 +110,7 @@ func ForHost(j *Job, w Wiring) *Planner {
 		m.chunkBytes = cachedHostChunk
 	}
 	m.geometry = func(linkBytes, _ int) gpu.Geometry {
-		// A link in memory has two buffers for each message that it holds.
-		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/(2*plan.Depth)&^(alignBytes-1)))}
+		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/hostBuffers&^(alignBytes-1)))}
 	}
 	m.rates = func(rank, _ int) plan.Rates { return m.hostRates(rank) }
 	return newPlanner(m)

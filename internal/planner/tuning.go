@@ -10,7 +10,7 @@ import (
 
 const (
 	// The longest chunks, in bytes.
-	cachedHostChunk   = 64 << 10 // one host, and a core for each rank
+	cachedHostChunk   = 128 << 10 // one host, and a core for each rank
 	hostChunk         = 256 << 10
 	deviceChunk       = 64 << 10
 	stagedDeviceChunk = 256 << 10 // through host memory

@@ -47,7 +47,7 @@ const (
 	// Their lines are still in its cache, so writing them asks nothing of the other
 	// core, and that halves the cost of a message. Where traffic runs one way they
 	// gather at the receiver, and the ring serves.
-	roving = 2 * (plan.Depth - 1)
+	roving = 2 * plan.Depth
 	// A message does not wrap round the ring, which can waste the room of one.
 	ringBuffers = plan.Depth + 1
 	// maxSlots lets a sender of short messages run far ahead, which saves
