@@ -19,10 +19,13 @@ them. When a rank fails, the others have 1 second to report, then get SIGTERM,
 and 3 seconds later SIGKILL. If goccl itself is killed, so are the ranks.
 
 The exit status is that of the first rank to fail, or 128 plus the number of
-the signal that ended it; 127 if PROGRAM is not found, 126 if it cannot be run.`
+the signal that ended it; 127 if PROGRAM is not found, 126 if it cannot be run.
+
+For a program that goes on without a lost rank, --max-failures lets so many
+ranks fail. They are named, and neither end the job nor set the exit status.`
 
 func newRunCommand() *cobra.Command {
-	var n int
+	var n, maxFailures int
 	cmd := &cobra.Command{
 		Use:   "run -n N [--] PROGRAM [ARG...]",
 		Short: "Start the ranks of a job on this host",
@@ -38,12 +41,13 @@ func newRunCommand() *cobra.Command {
 				return usageError(cmd, errors.New("give the number of ranks, 1 or more, with -n before the program"))
 			}
 			return withRankStatus(launch.Run(cmd.Context(), launch.Spec{
-				N: n, Path: args[0], Args: args[1:],
+				N: n, Path: args[0], Args: args[1:], MaxFailures: maxFailures,
 				Stdin: cmd.InOrStdin(), Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(),
 			}))
 		},
 	}
 	cmd.Flags().IntVarP(&n, "ranks", "n", 0, "start `N` ranks")
+	cmd.Flags().IntVar(&maxFailures, "max-failures", 0, "let `K` ranks fail without ending the job")
 	cmd.Flags().SetInterspersed(false) // flags after PROGRAM are its own
 	return cmd
 }

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -29,6 +30,9 @@ type Spec struct {
 	Args []string // without the program's name
 	Env  []string // NAME=value, added to this process's environment
 
+	// MaxFailures ranks may fail without ending the job. Each is named on Stderr.
+	MaxFailures int
+
 	// Rank 0 reads Stdin. Unless Stdin is a file, a Read that is blocked when
 	// the job ends outlives Run. Writes to Stdout and Stderr never overlap.
 	// Nil means /dev/null.
@@ -36,7 +40,7 @@ type Spec struct {
 	Stdout, Stderr io.Writer
 }
 
-// ExitError reports the first rank that failed.
+// ExitError reports the first rank whose failure was not tolerated.
 type ExitError struct {
 	Rank   int
 	Code   int            // exit status, or 128+Signal
@@ -51,12 +55,15 @@ func (e *ExitError) Error() string {
 }
 
 // Run starts s.N ranks and waits for them, passing on this process's signals.
-// When a rank fails it ends the others and returns an *ExitError; when ctx ends
-// it ends them all and returns the cause. No rank, and no child that stays in a
-// rank's process group, outlives Run or this process.
+// When more than s.MaxFailures fail it ends the others and returns an *ExitError;
+// when ctx ends it ends them all and returns the cause. No rank, and no child that
+// stays in a rank's process group, outlives Run or this process.
 func Run(ctx context.Context, s Spec) (err error) {
 	if s.N < 1 || s.N > maxLocalRanks {
 		return fmt.Errorf("cannot start %d ranks: want 1 to %d", s.N, maxLocalRanks)
+	}
+	if s.MaxFailures < 0 || s.MaxFailures >= s.N {
+		return fmt.Errorf("cannot go on after %d failures among %d ranks: want 0 to %d", s.MaxFailures, s.N, s.N-1)
 	}
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -77,7 +84,7 @@ func Run(ctx context.Context, s Spec) (err error) {
 		}
 	}()
 
-	sup := &supervisor{exits: make(chan exit, s.N)}
+	sup := &supervisor{exits: make(chan exit, s.N), tolerated: s.MaxFailures, notices: cmp.Or(std.stderr, io.Discard)}
 	env := jobEnviron(s)
 	for i := range s.N {
 		cmd := exec.Command(s.Path, s.Args...)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -23,6 +24,9 @@ type supervisor struct {
 	exits   chan exit // has room for every rank
 	running int       // ranks not yet reaped
 	err     error     // the first cause
+
+	tolerated int // further failures that the job outlives
+	notices   io.Writer
 
 	termAt, killAt <-chan time.Time // nil until scheduled
 	interrupted    bool
@@ -114,6 +118,10 @@ func (s *supervisor) childrenLinger() bool {
 func (s *supervisor) exited(e exit) {
 	s.groups[e.rank].reaped = true
 	s.running--
+	if e.err != nil && s.err == nil && s.tolerated > 0 {
+		fmt.Fprintf(s.notices, "goccl: %v; the job goes on\n", e.err)
+		s.tolerated, e.err = s.tolerated-1, nil
+	}
 	if s.err == nil {
 		s.err = e.err
 	}
