@@ -60,6 +60,7 @@ func (c *Comm) work() {
 		l.batches[0], l.batches = nil, l.batches[1:]
 		l.mu.Unlock()
 		if !c.engines.Aborted.Load() {
+			c.countBatch(b)
 			if err := c.run(ctx, &c.host, b); err != nil {
 				_ = c.fail(ctx, err) // it reaches the waiter through Err
 			}

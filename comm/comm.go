@@ -19,7 +19,7 @@ import (
 )
 
 // Comm is one rank's membership of a job. It takes one call at a time: a second
-// goroutine gets [ErrBusy]. Rank, Size, Err and Close may be called at any time.
+// goroutine gets [ErrBusy]. Rank, Size, Err, Counters and Close may be called at any time.
 type Comm struct {
 	rank, size int
 	config     *config.Config
@@ -35,6 +35,7 @@ type Comm struct {
 	batch   batch
 	backlog backlog
 	history history
+	tally   tally
 	// unchecked is the latest call whose return did not show that all ranks had made it alike.
 	unchecked atomic.Uint64
 	// lastCall is the last call that every rank is still there for.

@@ -75,6 +75,7 @@ func (c *Comm) runOnDevice(ctx context.Context, b *batch, q *Queue) error {
 		return refuse("the ranks have yet to learn of each other's GPUs: before a Send or Recv of device memory, " +
 			"join with WithDevice on every rank, or call WarmUpDevice")
 	}
+	c.countBatch(b)
 	g.setContext(ctx)
 	err := c.launchBatch(ctx, b, q, empty)
 	g.setContext(nil) //nolint:staticcheck // there is no call

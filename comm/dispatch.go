@@ -33,6 +33,7 @@ func (c *Comm) do(ctx context.Context, k *Call) error {
 	if err := c.acquire(ctx); err != nil {
 		return err
 	}
+	c.tally.count(k, &sig)
 	err := c.host.collective(ctx, k, &sig)
 	if err != nil {
 		err = c.fail(ctx, err)
@@ -58,6 +59,7 @@ func (c *Comm) group(ctx context.Context, calls []Call, q *Queue) error {
 	case q != nil:
 		return refuse("a CUDA stream takes device memory, and these calls are in host memory; see Comm.Queue")
 	}
+	c.countBatch(b)
 	if err := c.run(ctx, &c.host, b); err != nil {
 		return c.fail(ctx, err)
 	}

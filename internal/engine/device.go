@@ -55,6 +55,7 @@ type Device struct {
 	setUp     cuda.Stream // runs no kernel, so a copy on it never waits for a peer
 	status    *gpu.Status
 	statusPtr cuda.Ptr
+	window    meterWindow
 	lanes     cuda.Ptr
 	finished  cuda.Ptr
 	sets      map[gpu.Geometry]*linkSet
@@ -99,7 +100,8 @@ func (d *Device) allocate() (err error) {
 		}
 		d.onClose(func() error { return d.GPU.DestroyStream(*s) })
 	}
-	page, err := d.Node.Private(max(os.Getpagesize(), gpu.StatusBytes(d.Size)))
+	statusBytes := (gpu.StatusBytes(d.Size)/os.Getpagesize() + 1) * os.Getpagesize()
+	page, err := d.Node.Private(statusBytes + os.Getpagesize())
 	if err != nil {
 		return err
 	}
@@ -108,7 +110,8 @@ func (d *Device) allocate() (err error) {
 		return err
 	}
 	d.onClose(func() error { return d.GPU.Unpin(page) })
-	d.status = gpu.StatusAt(page)
+	d.status = gpu.StatusAt(page[:statusBytes])
+	d.window = meterWindow{make(chan struct{}, 1), hostmem.As[gpu.Link](page[statusBytes:]), d.statusPtr + cuda.Ptr(statusBytes)}
 	d.lanes, err = d.upload(make([]byte, (d.Lanes+2)*gpu.LaneBytes))
 	d.finished = d.lanes + cuda.Ptr(d.Lanes*gpu.LaneBytes)
 	if err != nil {
@@ -277,6 +280,7 @@ func (d *Device) Close() error {
 			break
 		}
 	}
+	d.closeMeters()
 	if d.Lobby != nil {
 		d.Lobby.forget(d)
 	}

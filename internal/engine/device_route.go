@@ -149,7 +149,11 @@ func (d *Device) enrol(set *linkSet, link *deviceLink) error {
 		offset := cuda.Ptr(lane * g.LaneStride())
 		row[lane] = gpu.Link{In: uint64(link.In + offset), Out: uint64(link.Out + offset), Rank: int32(link.Peer), Flags: link.Flags}
 	}
-	return d.GPU.Write(set.row(link.index), hostmem.AsBytes(row), d.setUp)
+	if err := d.GPU.Write(set.row(link.index), hostmem.AsBytes(row), d.setUp); err != nil {
+		return err
+	}
+	d.meters.add(&meter{peer: link.Peer, transport: link.Transport, owner: d, rows: set.row(link.index), lanes: g.Lanes})
+	return nil
 }
 
 func (set *linkSet) row(index int) cuda.Ptr {
@@ -219,21 +223,10 @@ func (d *Device) Traffic(ctx context.Context) ([]Traffic, error) {
 	if err := d.Settle(ctx); err != nil {
 		return nil, err
 	}
-	var all []Traffic
-	for _, set := range d.allSets() {
-		row := make([]gpu.Link, set.spec.Geometry.Lanes)
-		for _, link := range set.links {
-			if err := d.GPU.Read(hostmem.AsBytes(row), set.row(link.index), d.stream); err != nil {
-				return nil, err
-			}
-			t := link.Traffic
-			for _, lane := range row {
-				t.Read, t.Written = t.Read+lane.Read, t.Written+lane.Written
-			}
-			all = append(all, t)
-		}
-	}
-	return all, nil
+	d.window.turn <- struct{}{}
+	defer func() { <-d.window.turn }()
+	err := d.readMeters()
+	return d.Metered(true), err
 }
 
 // Links describes every link, without its counts.

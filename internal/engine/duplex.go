@@ -106,23 +106,6 @@ func (d *duplexes[L]) await(ctx context.Context, peer int) ([2]*L, error) {
 	}
 }
 
-// links returns those that are ready.
-func (d *duplexes[L]) links() []*L {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	var all []*L
-	for _, x := range d.byPeer {
-		select {
-		case <-x.ready:
-			if x.err == nil {
-				all = append(all, x.links[:]...)
-			}
-		default:
-		}
-	}
-	return all
-}
-
 // close hands over every link that was made. The rank's Life must have ended.
 func (d *duplexes[L]) close() []*L {
 	d.mu.Lock()

@@ -44,6 +44,8 @@ type Rank struct {
 	Life    context.Context
 	// Awaited is the peer that a call last slept for.
 	Awaited atomic.Int64
+
+	meters meters
 }
 
 // Call is a collective apart from its buffers.

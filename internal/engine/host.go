@@ -26,7 +26,8 @@ type hostKey struct{ peer, slotBytes int }
 type side [3][]byte
 
 type hostPeer struct {
-	Traffic
+	Peer   int
+	meter  *meter
 	link   transport.Queue
 	whole  spare            // the link as it would be handed on
 	stream transport.Stream // or nil
@@ -172,7 +173,7 @@ func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes, r
 		return nil, err
 	}
 	link := found.link
-	peer := &hostPeer{Traffic: Traffic{Peer: rank, Transport: found.kind}, link: link, whole: found}
+	peer := &hostPeer{Peer: rank, meter: h.meters.add(&meter{peer: rank, transport: found.kind}), link: link, whole: found}
 	peer.stream, _ = link.(transport.Stream)
 	peer.nic, _ = link.(transport.Direct)
 	if mapper, ok := link.(transport.Mapper); ok {
@@ -210,16 +211,7 @@ func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 }
 
 // Traffic describes every link.
-func (h *Host) Traffic() []Traffic {
-	var all []Traffic
-	for _, peer := range h.peers {
-		all = append(all, peer.Traffic)
-	}
-	for _, peer := range h.transfers.duplexes.links() {
-		all = append(all, peer.Traffic)
-	}
-	return all
-}
+func (h *Host) Traffic() []Traffic { return h.Metered(false) }
 
 // Close releases the links. If no call has failed, they may be kept as spares.
 func (h *Host) Close(keep bool) error {

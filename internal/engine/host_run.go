@@ -205,7 +205,7 @@ func (r *HostRoute) publish(s *hostStep, dsts, srcs [][]byte) error {
 		if o.peer == nil {
 			continue
 		}
-		o.peer.Read += uint64(len(srcs[i]))
+		count(&o.peer.meter.read, len(srcs[i]))
 		if !o.direct() {
 			o.peer.link.Release()
 		} else if o.peer.guard.Revoked() {
@@ -218,7 +218,7 @@ func (r *HostRoute) publish(s *hostStep, dsts, srcs [][]byte) error {
 		if o.peer == nil {
 			continue
 		}
-		o.peer.Written += uint64(len(dsts[i]))
+		count(&o.peer.meter.written, len(dsts[i]))
 		if !o.direct() {
 			if err := o.peer.link.Commit(r.tag); err != nil {
 				return &LinkError{o.peer.Peer, err}
@@ -233,10 +233,10 @@ func (r *HostRoute) streamStep(c *HostCall, s *hostStep, chunk, bytes int) (err 
 	if src, dst := &s.srcs[0], &s.dsts[0]; src.peer == nil {
 		dst.aim(c, chunk)
 		if err = r.send(dst.peer, src.memory(c, chunk, bytes), s.kind == plan.Lend); err == nil {
-			dst.peer.Written += uint64(bytes)
+			count(&dst.peer.meter.written, bytes)
 		}
 	} else if err = r.receive(src.peer, dst.memory(c, chunk, bytes)); err == nil {
-		src.peer.Read += uint64(bytes)
+		count(&src.peer.meter.read, bytes)
 	}
 	return err
 }
