@@ -41,12 +41,13 @@ const (
 	kindFused
 	kindWarmUp
 	kindSplit
+	kindShrink
 	kindEnd
 )
 
 var kindNames = [kindEnd]string{
 	kindAllGatherV: "AllGatherV", kindReduceScatterV: "ReduceScatterV", kindAllToAllV: "AllToAllV", kindSend: "Send", kindRecv: "Recv",
-	kindBarrier: "Barrier", kindFused: "a group of AllReduces", kindWarmUp: "WarmUp", kindSplit: "Split",
+	kindBarrier: "Barrier", kindFused: "a group of AllReduces", kindWarmUp: "WarmUp", kindSplit: "Split", kindShrink: "Shrink",
 }
 
 func (k callKind) String() string {

@@ -43,6 +43,7 @@ type Comm struct {
 	engines  engine.Rank
 	host     hostSide
 	gpu      gpuSide
+	lineage  lineage
 
 	mu       sync.Mutex // guards the following
 	failure  error
@@ -155,6 +156,7 @@ func (c *Comm) Close() error {
 	}
 	for !c.busy.CompareAndSwap(0, 1) {
 		c.abort(interrupted, ErrClosed)
+		c.interruptShrink()
 		time.Sleep(100 * time.Microsecond)
 	}
 	device := c.gpu.engine.Load()

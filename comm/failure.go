@@ -64,7 +64,15 @@ func (c *Comm) abort(cause control.Cause, err error) {
 	c.stop(err)
 }
 
-func (c *Comm) heardFailure(cause control.Cause) { c.stop(errorOf(cause)) }
+func (c *Comm) heardFailure(cause control.Cause) { c.stop(c.errorOf(cause)) }
+
+// errorOf tells a rank that is itself the lost one so.
+func (c *Comm) errorOf(cause control.Cause) error {
+	if cause.Reason == control.Lost && cause.Rank == c.rank {
+		return &RankError{c.rank, fmt.Errorf("%w: %s", ErrExcluded, cause.Text)}
+	}
+	return errorOf(cause)
+}
 
 func (c *Comm) heardDeparture(rank int, calls uint64) {
 	c.mu.Lock()
@@ -104,8 +112,8 @@ func (c *Comm) departure() control.Cause {
 func (c *Comm) fail(ctx context.Context, err error) error {
 	if !c.engines.Aborted.Load() {
 		cause := c.diagnose(ctx, err)
-		local := errorOf(cause)
-		if cause.Rank == c.rank && cause.Reason != control.Mismatch {
+		local := c.errorOf(cause)
+		if cause.Rank == c.rank && cause.Reason != control.Mismatch && cause.Reason != control.Lost {
 			for _, why := range []error{ctx.Err(), context.Cause(ctx)} {
 				if why != nil && !errors.Is(err, why) {
 					err = fmt.Errorf("%w: %w", err, why)

@@ -19,7 +19,7 @@ type signature struct {
 }
 
 func (s signature) String() string {
-	if s.Kind == kindBarrier || s.Kind == kindSplit {
+	if s.Kind == kindBarrier || s.Kind == kindSplit || s.Kind == kindShrink {
 		return s.Kind.String()
 	}
 	memory := Buffer{about: about{device: s.Device}}.memory()

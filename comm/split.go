@@ -9,6 +9,7 @@ import (
 
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/hostmem"
+	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/internal/scope"
 )
 
@@ -20,7 +21,7 @@ import (
 // closed, and may outlive c. Different communicators may be used from different
 // goroutines at once, in any order. Each numbers the ranks in its errors as it
 // does in its calls, and fails on its own, except that a rank which dies or falls
-// silent fails all communicators of the job.
+// silent fails all communicators of the job: see [Comm.Shrink].
 //
 // # What communicators share
 //
@@ -145,41 +146,66 @@ func (c *Comm) derive(ctx context.Context, own *scope.Scope, ranks []int, cards 
 	for i, rank := range ranks {
 		addresses[i], agreed = cards[rank].Address, agreed.with(cards[rank].bid)
 	}
-	sub := newComm(c.family, slices.Index(ranks, c.rank), len(ranks), c.config, c.log, topology{machine: c.topology.machine})
-	sub.job, sub.plane, sub.rdma, sub.host.share = job, own, c.rdma, cards[c.rank].Offer
+	sub := c.child(job, own, ranks, cards[c.rank].Offer, onDevice)
 	own.Open(addresses, sub.events())
-	sub.start(job.Within(agreed.Offer))
+	return sub.launch(ctx, kindSplit, agreed)
+}
+
+// child returns a communicator of some of c's ranks, whose scope is yet to open.
+func (c *Comm) child(job *planner.Job, own *scope.Scope, ranks []int, share planner.Allowance, onDevice bool) *Comm {
+	sub := newComm(c.family, slices.Index(ranks, c.rank), len(ranks), c.config, c.log, topology{machine: c.topology.machine})
+	sub.job, sub.plane, sub.rdma, sub.host.share = job, own, c.rdma, share
+	sub.lineage.oldRanks, sub.lineage.onDevice = ranks, onDevice
 	c.family.add()
-	switch err := sub.settleIn(ctx, agreed, onDevice); {
-	case errors.Is(err, errSpent): // all its ranks find that
-		return nil, errors.Join(fmt.Errorf("goccl: Split: %w", err), sub.Close())
-	case err != nil && !sub.engines.Aborted.Load():
-		return nil, errors.Join(sub.fail(ctx, err), sub.Close())
+	return sub
+}
+
+// launch makes a child ready for calls, or else closes it.
+func (c *Comm) launch(ctx context.Context, by callKind, agreed bid) (*Comm, error) {
+	forHost := c.job
+	if c.family.divided.Load() {
+		forHost = c.job.Within(agreed.Offer)
 	}
-	// If a quicker rank has already failed it, its first call says so.
-	return sub, nil
+	c.start(forHost)
+	switch err := c.settleIn(ctx, by, agreed); {
+	case errors.Is(err, errSpent): // all its ranks find that
+		return nil, errors.Join(fmt.Errorf("goccl: %v: %w", by, err), c.Close())
+	case err != nil && !c.engines.Aborted.Load():
+		if err = c.fail(ctx, err); !blamesAnother(err, c.rank) {
+			return nil, errors.Join(err, c.Close())
+		}
+	}
+	// If another rank has already failed it, its first call says so.
+	return c, nil
+}
+
+func blamesAnother(err error, self int) bool {
+	blamed, ok := errors.AsType[*RankError](err)
+	return !ok || blamed.Rank != self
 }
 
 // settleIn counts as the first call, so that a rank that never comes is found out.
-func (c *Comm) settleIn(ctx context.Context, agreed bid, onDevice bool) error {
+func (c *Comm) settleIn(ctx context.Context, by callKind, agreed bid) error {
 	if err := c.acquire(ctx); err != nil {
 		return err
 	}
 	defer c.release()
-	if _, err := c.begin(ctx, &signature{Kind: kindSplit}); err != nil {
+	if _, err := c.begin(ctx, &signature{Kind: by}); err != nil {
 		return err
 	}
 	if err := c.agreeOnHosts(ctx); err != nil {
 		return err
 	}
-	share := c.host.planner().Footprint()
-	if !agreed.covers(share) {
-		return fmt.Errorf("%w in host scratch", errSpent)
+	if c.family.divided.Load() {
+		share := c.host.planner().Footprint()
+		if !agreed.covers(share) {
+			return fmt.Errorf("%w in host scratch", errSpent)
+		}
+		c.family.take(share.Plus(-1, c.host.share))
+		c.host.share = share
 	}
-	c.family.take(share.Plus(-1, c.host.share))
-	c.host.share = share
 	close(c.host.ready)
-	if !onDevice {
+	if !c.lineage.onDevice {
 		return nil
 	}
 	// A communicator for host memory needs no room on the GPU, and a device call tries again.

@@ -122,3 +122,6 @@ func nameRanks(ranks []int) string {
 
 // Printable makes text fit for a [Cause].
 func Printable(text string) string { return printable(text) }
+
+// ListRanks writes ascending ranks for an error.
+func ListRanks(ranks []int) string { return nameRanks(ranks) }

@@ -19,10 +19,13 @@ func (c *Config) closeLimit() time.Duration { return c.scaled(closeTime, 4*time.
 // Close flushes a pending abort and any Sends under way, tells all ranks that this one
 // left after that many calls, and releases everything. It takes a few milliseconds, or
 // closeLimit if peers do not answer, which is not an error. Further calls do nothing.
-func (p *Plane) Close(calls uint64) error {
+func (p *Plane) Close(calls uint64) error { return p.CloseWith(calls, nil) }
+
+// CloseWith is Close with a few bytes for every other rank's [Plane.Parting].
+func (p *Plane) CloseWith(calls uint64, parting []byte) error {
 	p.stopOnce.Do(func() {
 		if p.roster != nil {
-			p.leave(calls)
+			p.leave(&pb.Departure{Rank: int64(p.cfg.Rank), Calls: calls, Parting: parting})
 		}
 		p.shutDown()
 		p.stopOperations()
@@ -41,12 +44,13 @@ func (p *Plane) stopOperations() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sicken(p.closedError())
+	p.expel(p.closedError())
 	for _, peer := range p.peers {
 		peer.depart(p.closedError())
 	}
 }
 
-func (p *Plane) leave(calls uint64) {
+func (p *Plane) leave(news *pb.Departure) {
 	ctx, cancel := context.WithTimeout(context.Background(), p.cfg.closeLimit())
 	defer cancel()
 	flush, cancelFlush := context.WithTimeout(ctx, flushTime)
@@ -59,7 +63,7 @@ func (p *Plane) leave(calls uint64) {
 
 	p.mu.Lock()
 	p.leaving = true
-	p.departures = append(p.departures, &pb.Departure{Rank: int64(p.cfg.Rank), Calls: calls})
+	p.departures = append(p.departures, news)
 	p.floodLocked()
 	p.mu.Unlock()
 	p.await(ctx, p.mayGoLocked)
@@ -75,5 +79,5 @@ func (p *Plane) mayGoLocked() bool {
 		}
 	}
 	_, accompanied := p.targetLocked(1)
-	return p.relieved || !accompanied
+	return p.relieved || !accompanied || p.standing[p.cfg.Rank] == lost
 }

@@ -92,7 +92,7 @@ func (g *gathering) send(ctx context.Context, blocks [][]byte, ranks ...int) err
 	}
 	for _, rank := range ranks {
 		g.countRound()
-		if err := g.tolerate(g.p.post(ctx, rank, g.topic, g.number, body)); err != nil {
+		if err := g.tolerate(g.p.Fragile().post(ctx, rank, g.topic, g.number, body)); err != nil {
 			return err
 		}
 	}
@@ -103,7 +103,7 @@ func (g *gathering) send(ctx context.Context, blocks [][]byte, ranks ...int) err
 func (g *gathering) receive(ctx context.Context, from, count int) ([][]byte, error) {
 	p := g.p
 	g.countRound()
-	body, err := p.collect(ctx, boxKey{from, g.topic, g.number})
+	body, err := p.Fragile().collect(ctx, boxKey{from, g.topic, g.number})
 	if err != nil {
 		return nil, g.tolerate(err)
 	}

@@ -17,7 +17,7 @@ import (
 
 const (
 	// wireVersion changes whenever two builds could misunderstand each other.
-	wireVersion = 1
+	wireVersion = 2
 	// rendezvousName is the TLS server name of rank 0's rendezvous listener.
 	rendezvousName = "goccl-rendezvous"
 	// partingTime bounds the exchange that tells all ranks why a rendezvous failed.

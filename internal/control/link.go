@@ -146,13 +146,8 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 	return f
 }
 
-// hearLocked takes in a frame. Mail comes first, then the failure, which explains the departures.
-func (p *Plane) hearLocked(l *link, f *pb.Frame) {
-	l.missed = 0
-	if !l.heard {
-		l.heard = true
-		p.changedLocked()
-	}
+// heedLocked takes in mail first, then the failure, which explains the departures.
+func (p *Plane) heedLocked(l *link, f *pb.Frame) {
 	for _, parcel := range f.GetParcels() {
 		p.unpackLocked(l, parcel)
 	}
@@ -161,14 +156,28 @@ func (p *Plane) hearLocked(l *link, f *pb.Frame) {
 	}
 	known := len(p.departures)
 	for _, d := range f.GetDepartures() {
-		if !p.cfg.isRank(d.GetRank()) {
+		switch {
+		case p.standing[l.peer] == lost: // it has said so itself
+		case !p.cfg.isRank(d.GetRank()):
 			p.failLocked(Cause{Broken, l.peer, "it reported a rank outside the job"})
-		} else if d.GetRank() != int64(p.cfg.Rank) {
+		case d.GetLost() || d.GetRank() != int64(p.cfg.Rank):
 			p.recordLocked(d)
 		}
 	}
 	if len(p.departures) > known {
 		p.floodLocked()
+	}
+}
+
+// hearLocked takes in a frame.
+func (p *Plane) hearLocked(l *link, f *pb.Frame) {
+	l.missed = 0
+	if !l.heard {
+		l.heard = true
+		p.changedLocked()
+	}
+	if p.standing[l.peer] != lost {
+		p.heedLocked(l, f)
 	}
 	if f.GetGoodbye() {
 		l.farewellDue = pb.Farewell_FAREWELL_STAYING
@@ -192,6 +201,14 @@ func (p *Plane) linkEnded(l *link, err error) {
 	defer p.mu.Unlock()
 	delete(p.links, l)
 	l.returnParcels()
+	if p.standing[l.peer] == present || p.standing[l.peer] == missing {
+		if isRefusal(err) {
+			p.refused[l.peer] = true
+		}
+		if l.heard || isRefusal(err) || isHangUp(err) {
+			p.severed[l.peer] = true
+		}
+	}
 	const broke = "its connection broke"
 	switch {
 	case !l.heard:

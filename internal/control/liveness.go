@@ -5,8 +5,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/goccl/goccl/internal/control/pb"
 )
 
 // maintain is the plane's one timekeeper. It also runs Failed and Left, in order.
@@ -107,8 +105,9 @@ func (p *Plane) accuseLocked(rank int, text string) {
 		// The others have given this rank up, and may have exited since.
 		p.failLocked(Cause{Lost, p.cfg.Rank, fmt.Sprintf("it stood still for %v", pause.Round(time.Millisecond))})
 	}
-	p.failLocked(Cause{Lost, rank, printable(fmt.Sprintf("%s (seen from rank %d)", text, p.cfg.Rank))})
-	p.recordLocked(&pb.Departure{Rank: int64(rank), Lost: true})
+	news := p.accusationLocked(rank, text)
+	p.failLocked(Cause{Lost, rank, news.GetText()})
+	p.recordLocked(news)
 	p.floodLocked()
 }
 

@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"fmt"
+	"maps"
 	"time"
 
 	"github.com/goccl/goccl/internal/control/pb"
@@ -16,6 +17,36 @@ type peer struct {
 	turn     chan struct{} // held for the whole of a Send, which keeps letters in order
 	sent     uint64        // guarded by turn
 	received uint64        // guarded by Plane.mu
+}
+
+// Mail is Send and Recv, until a context of the plane's ends.
+type Mail struct {
+	*Plane
+	open context.Context
+}
+
+// Lasting returns mail that outlasts the job's failures, for ranks that go on after them.
+// It ends when this rank is lost.
+func (p *Plane) Lasting() Mail { return Mail{p, p.member} }
+
+// Fragile returns the mail of the plane's own Send and Recv, which ends at the first failure.
+func (p *Plane) Fragile() Mail { return Mail{p, p.healthy} }
+
+// Send is [Mail.Send] until the first failure.
+func (p *Plane) Send(ctx context.Context, peer int, topic string, msg []byte) error {
+	return p.Fragile().Send(ctx, peer, topic, msg)
+}
+
+// Recv is [Mail.Recv] until the first failure.
+func (p *Plane) Recv(ctx context.Context, peer int, topic string) ([]byte, error) {
+	return p.Fragile().Recv(ctx, peer, topic)
+}
+
+// Discard drops the letters that nobody is reading, on the topics that unwanted picks.
+func (p *Plane) Discard(unwanted func(topic string) bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.boxes, func(key boxKey, b *box) bool { return b.readers == 0 && unwanted(key.topic) })
 }
 
 // boxKey names a mailbox. Each Gather has boxes of its own.
@@ -67,8 +98,8 @@ func (p *Plane) check(peer int, topic string, body []byte) error {
 }
 
 // obstacle returns why an operation with c cannot go on, if it cannot.
-func (p *Plane) obstacle(ctx context.Context, c *peer) error {
-	if err := context.Cause(p.healthy); err != nil {
+func (p Mail) obstacle(ctx context.Context, c *peer) error {
+	if err := context.Cause(p.open); err != nil {
 		return err
 	}
 	if err := context.Cause(c.here); err != nil {
@@ -81,14 +112,14 @@ func (p *Plane) obstacle(ctx context.Context, c *peer) error {
 // wait for Recv. Messages from one sender on one topic keep their order. Sending to a
 // rank known to have left is an error, but one that leaves meanwhile is not: it may have
 // left because it has the message. After an error the message may still arrive.
-func (p *Plane) Send(ctx context.Context, peer int, topic string, msg []byte) error {
+func (p Mail) Send(ctx context.Context, peer int, topic string, msg []byte) error {
 	if err := p.check(peer, topic, msg); err != nil {
 		return err
 	}
 	return p.post(ctx, peer, topic, 0, msg)
 }
 
-func (p *Plane) post(ctx context.Context, to int, topic string, gather uint64, body []byte) error {
+func (p Mail) post(ctx context.Context, to int, topic string, gather uint64, body []byte) error {
 	c, err := p.beginPost(ctx, to)
 	if err != nil {
 		return err
@@ -96,20 +127,20 @@ func (p *Plane) post(ctx context.Context, to int, topic string, gather uint64, b
 	defer p.endPost()
 	e := p.envelope(to, body)
 	e.Topic, e.Gather = []byte(topic), gather
-	trying, cancel := until(ctx, p.healthy, c.here)
+	trying, cancel := until(ctx, p.open, c.here)
 	defer cancel()
 	if p.persist(trying, c, e) {
 		return nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.standing[to] == left && p.healthy.Err() == nil {
+	if p.standing[to] == left && p.open.Err() == nil {
 		return nil
 	}
 	return p.obstacle(ctx, c)
 }
 
-func (p *Plane) beginPost(ctx context.Context, to int) (*peer, error) {
+func (p Mail) beginPost(ctx context.Context, to int) (*peer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	c := p.peerLocked(to)
@@ -178,14 +209,14 @@ func (p *Plane) fileLocked(e *pb.Envelope) {
 
 // Recv returns peer's next message on topic. A message that has arrived is returned even
 // after a failure or peer's departure; waiting for another then ends with a Cause.
-func (p *Plane) Recv(ctx context.Context, peer int, topic string) ([]byte, error) {
+func (p Mail) Recv(ctx context.Context, peer int, topic string) ([]byte, error) {
 	if err := p.check(peer, topic, nil); err != nil {
 		return nil, err
 	}
 	return p.collect(ctx, boxKey{from: peer, topic: topic})
 }
 
-func (p *Plane) collect(ctx context.Context, key boxKey) ([]byte, error) {
+func (p Mail) collect(ctx context.Context, key boxKey) ([]byte, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	c, b := p.peerLocked(key.from), p.boxLocked(key)
@@ -204,7 +235,7 @@ func (p *Plane) collect(ctx context.Context, key boxKey) ([]byte, error) {
 		select {
 		case <-filled:
 		case <-c.here.Done():
-		case <-p.healthy.Done():
+		case <-p.open.Done():
 		case <-ctx.Done():
 		}
 		p.mu.Lock()

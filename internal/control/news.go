@@ -30,6 +30,10 @@ func (p *Plane) Abort(c Cause) {
 }
 
 func (p *Plane) failLocked(c Cause) {
+	if c.Reason == Lost && c.Rank == p.cfg.Rank {
+		defer p.floodLocked()
+		defer p.recordLocked(&pb.Departure{Rank: int64(c.Rank), Lost: true, Text: c.Text})
+	}
 	if p.failure != nil {
 		return
 	}
@@ -51,8 +55,11 @@ func (p *Plane) recordLocked(d *pb.Departure) {
 	delete(p.doubts, rank)
 	if d.GetLost() {
 		p.standing[rank] = lost
+		p.lossLocked(d)
 	} else {
-		p.standing[rank] = left
+		if p.standing[rank] = left; len(d.GetParting()) > 0 {
+			p.partings[rank] = d.GetParting()
+		}
 		if p.cfg.Left != nil {
 			p.noticeLocked(func() { p.cfg.Left(rank, d.GetCalls()) })
 		}

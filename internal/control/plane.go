@@ -28,6 +28,8 @@ type Plane struct {
 	shutDown context.CancelFunc
 	healthy  context.Context // ends, with a Cause, at the first failure or at shutdown
 	sicken   context.CancelCauseFunc
+	member   context.Context // ends, with a Cause, when this rank is lost or at shutdown
+	expel    context.CancelCauseFunc
 	workers  sync.WaitGroup
 	stopOnce sync.Once
 
@@ -39,6 +41,9 @@ type Plane struct {
 
 	standing   []standing      // by rank
 	departures []*pb.Departure // in the order learnt; append-only
+	partings   map[int][]byte
+	severed    map[int]bool // the ranks whose hosts have ended or refused a connection from here
+	refused    map[int]bool // those of them that were the latter
 	failure    *Cause
 	notices    []func() // callbacks not yet run, in order
 
@@ -71,6 +76,9 @@ func newPlane(cfg Config, k *keys.Keys) *Plane {
 		introduced: make(chan struct{}),
 		changed:    make(chan struct{}),
 		standing:   make([]standing, cfg.Size),
+		partings:   map[int][]byte{},
+		severed:    map[int]bool{},
+		refused:    map[int]bool{},
 		links:      map[*link]struct{}{},
 		dialled:    map[int]*link{},
 		greeted:    map[int]bool{},
@@ -81,6 +89,7 @@ func newPlane(cfg Config, k *keys.Keys) *Plane {
 	}
 	p.alive, p.shutDown = context.WithCancel(context.Background())
 	p.healthy, p.sicken = context.WithCancelCause(context.Background())
+	p.member, p.expel = context.WithCancelCause(context.Background())
 	return p
 }
 

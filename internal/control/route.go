@@ -132,6 +132,8 @@ func (p *Plane) unpackLocked(l *link, parcel *pb.Parcel) {
 	switch {
 	case !p.wellFormed(e):
 		p.failLocked(Cause{Broken, l.peer, "it passed on a malformed envelope"})
+	case p.standing[e.GetFrom()] == lost:
+		replyLocked(&pb.Receipt{Undelivered: true})
 	case int(e.GetTo()) != p.cfg.Rank:
 		p.passLocked(e, replyLocked)
 	case e.GetSequence() != 0:
@@ -164,7 +166,11 @@ func (s overlayServer) Deliver(ctx context.Context, e *pb.Envelope) (*pb.Receipt
 	p.mu.Lock()
 	p.counts.Connections++
 	p.counts.Messages++
+	unheeded := p.standing[e.GetFrom()] == lost
 	p.mu.Unlock()
+	if unheeded {
+		return nil, status.Error(codes.FailedPrecondition, "the job has given the caller up as lost")
+	}
 	return p.accept(e), nil
 }
 

@@ -5,9 +5,11 @@ package scope
 import (
 	"context"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -42,12 +44,15 @@ type hub struct {
 	numbered  uint64
 	rootCalls uint64
 	failure   *control.Cause
+	losses    []control.Cause
 	left      map[int]uint64 // calls, by rank of the job
+	// shrunk has the outcomes of the scopes that have shrunk, which slower members may yet ask for.
+	shrunk map[uint64]*caucus
 }
 
 // Join joins a job, and returns the scope of all its ranks. It sets cfg's callbacks.
 func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error) {
-	h := &hub{scopes: map[uint64]*Scope{}, left: map[int]uint64{}}
+	h := &hub{scopes: map[uint64]*Scope{}, left: map[int]uint64{}, shrunk: map[uint64]*caucus{}}
 	h.alive, h.end = context.WithCancel(context.Background())
 	members := make([]Address, cfg.Size)
 	for rank := range members {
@@ -55,7 +60,7 @@ func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error
 	}
 	s := h.newScope(Address{Rank: cfg.Rank})
 	s.open(members, "", events)
-	cfg.Answer, cfg.Failed, cfg.Left = h.answer, h.failed, h.heardLeft
+	cfg.Answer, cfg.Failed, cfg.Lost, cfg.Left = h.answer, h.failed, h.lost, h.heardLeft
 	var err error
 	if h.plane, err = control.Join(ctx, cfg); err != nil {
 		h.end()
@@ -65,7 +70,7 @@ func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error
 }
 
 func (h *hub) newScope(self Address) *Scope {
-	s := &Scope{hub: h, self: self, peers: map[int]*presence{}}
+	s := &Scope{hub: h, self: self, peers: map[int]*presence{}, caucus: newCaucus()}
 	s.healthy, s.sicken = context.WithCancelCause(context.Background())
 	h.scopes[self.Number] = s
 	h.unclosed++
@@ -74,16 +79,20 @@ func (h *hub) newScope(self Address) *Scope {
 
 // remove closes the plane with the last scope. A scope answers until its farewell
 // has arrived, so one that is found gone has nothing more to say.
-func (h *hub) remove(s *Scope, calls uint64, farewell func()) error {
+// The farewell is nil if no member needs one.
+func (h *hub) remove(s *Scope, calls uint64, farewell *notice) error {
 	h.mu.Lock()
 	if s.root() {
 		h.rootCalls = calls
 	}
 	h.unclosed--
 	last := h.unclosed == 0
-	if !last || !s.root() { // the plane's own farewell speaks for the root
+	if !last { // else the plane's own farewell speaks for the scope
 		h.heralds.Go(func() {
-			farewell()
+			if farewell != nil {
+				s.spread(*farewell)
+			}
+			h.discardMail(s)
 			h.mu.Lock()
 			defer h.mu.Unlock()
 			delete(h.scopes, s.self.Number)
@@ -97,7 +106,17 @@ func (h *hub) remove(s *Scope, calls uint64, farewell func()) error {
 	defer timer.Stop()
 	h.heralds.Wait()
 	h.end()
-	return h.plane.Close(h.rootCalls)
+	var words []byte
+	if farewell != nil && !s.root() {
+		words, _ = json.Marshal(parting{s.name, *farewell}) // numbers and text cannot fail
+	}
+	return h.plane.CloseWith(h.rootCalls, words)
+}
+
+func (h *hub) discardMail(s *Scope) {
+	if s.name != "" {
+		h.plane.Discard(func(topic string) bool { return strings.HasPrefix(topic, s.name) })
+	}
 }
 
 func (h *hub) failed(cause control.Cause) {
@@ -106,7 +125,17 @@ func (h *hub) failed(cause control.Cause) {
 	scopes := slices.Collect(maps.Values(h.scopes))
 	h.mu.Unlock()
 	for _, s := range scopes {
-		s.onceOpen(func() { s.fail(s.localCause(cause)) })
+		s.onceOpen(func() { s.jobFailed(cause) })
+	}
+}
+
+func (h *hub) lost(cause control.Cause) {
+	h.mu.Lock()
+	h.losses = append(h.losses, cause)
+	scopes := slices.Collect(maps.Values(h.scopes))
+	h.mu.Unlock()
+	for _, s := range scopes {
+		s.onceOpen(func() { s.jobLost(cause) })
 	}
 }
 
@@ -126,6 +155,7 @@ func (h *hub) heardLeft(jobRank int, calls uint64) {
 const (
 	kindQuestion = iota
 	kindNotice
+	kindBallot
 	headerBytes = 9
 )
 
@@ -146,14 +176,20 @@ func (h *hub) answer(question []byte) []byte {
 	if len(question) < headerBytes {
 		return nil
 	}
+	kind, number, body := question[0], binary.LittleEndian.Uint64(question[1:]), question[headerBytes:]
 	h.mu.Lock()
-	s := h.scopes[binary.LittleEndian.Uint64(question[1:])]
+	s, shrunk := h.scopes[number], h.shrunk[number]
 	h.mu.Unlock()
-	if s == nil {
+	switch {
+	case shrunk != nil && kind == kindBallot:
+		return append([]byte{1}, shrunk.exchange(body)...)
+	case shrunk != nil: // it must not pass for a member that left instead
+		return []byte{1}
+	case s == nil:
 		return nil
-	}
-	body := question[headerBytes:]
-	if question[0] == kindNotice {
+	case kind == kindBallot:
+		return append([]byte{1}, s.caucus.exchange(body)...)
+	case kind == kindNotice:
 		s.hear(body)
 		return []byte{1}
 	}

@@ -25,6 +25,12 @@ type notice struct {
 	Calls   uint64
 }
 
+// parting is the farewell of a rank's last scope, which travels with the plane's.
+type parting struct {
+	Scope string
+	notice
+}
+
 // Abort is [control.Plane.Abort].
 func (s *Scope) Abort(c control.Cause) {
 	if !s.shared.Load() {
@@ -41,18 +47,20 @@ func (s *Scope) Abort(c control.Cause) {
 // Close is [control.Plane.Close] for the last of a rank's scopes. Any other does
 // not wait for its farewell to arrive. It is called once.
 func (s *Scope) Close(calls uint64) error {
+	if heir := s.caucus.disinherit(); heir != nil {
+		_ = heir.Close(0) // it is not the last
+	}
 	s.aborting.Lock()
 	s.mu.Lock()
-	opened, failure := s.opened, s.failure
+	var farewell *notice
+	if s.opened && !s.caucus.settled() {
+		farewell = &notice{From: s.rank, Failure: s.failure, Left: true, Calls: calls}
+	}
 	s.closed = true
 	s.mu.Unlock()
 	s.aborting.Unlock()
 	s.sicken(departure(s.rank))
-	return s.hub.remove(s, calls, func() {
-		if opened {
-			s.spread(notice{From: s.rank, Failure: failure, Left: true, Calls: calls})
-		}
-	})
+	return s.hub.remove(s, calls, farewell)
 }
 
 // fail reports whether c is the scope's first cause.
@@ -70,12 +78,29 @@ func (s *Scope) fail(c control.Cause) bool {
 	return first
 }
 
+// jobFailed follows the plane's first failure, which is history to a scope that comes of a Shrink.
+func (s *Scope) jobFailed(c control.Cause) {
+	if s.survivors == nil {
+		s.fail(s.localCause(c))
+	}
+}
+
+func (s *Scope) jobLost(c control.Cause) {
+	if _, concerned := s.survivors[c.Rank]; concerned {
+		s.fail(s.localCause(c))
+	}
+}
+
 // leftJob follows the close of a rank's last scope. If its farewell to this one
 // has not come by now, no call is known to be complete.
 func (s *Scope) leftJob(jobRank int, rootCalls uint64) {
 	if s.root() {
 		s.left(jobRank, rootCalls)
 	} else if rank := s.local(jobRank); rank != Outsider {
+		var words parting
+		if json.Unmarshal(s.hub.plane.Parting(jobRank), &words) == nil && words.Scope == s.name {
+			s.heed(words.notice)
+		}
 		s.left(rank, 0)
 	}
 }
@@ -87,29 +112,31 @@ func (s *Scope) left(rank int, calls uint64) {
 	p.depart(departure(rank))
 	s.mu.Unlock()
 	if news {
+		nudge(s.caucus.news)
 		s.events.Left(rank, calls)
 	}
 }
 
 func (s *Scope) hear(body []byte) {
 	var n notice
-	if json.Unmarshal(body, &n) != nil {
+	if json.Unmarshal(body, &n) == nil {
+		s.onceOpen(func() { s.heed(n) })
+	}
+}
+
+func (s *Scope) heed(n notice) {
+	if n.From < 0 || n.From >= len(s.members) {
 		return
 	}
-	s.onceOpen(func() {
-		if n.From < 0 || n.From >= len(s.members) {
-			return
+	if c := n.Failure; c != nil {
+		if c.Text = control.Printable(c.Text); c.Rank < Outsider || c.Rank >= len(s.members) {
+			c.Rank = n.From
 		}
-		if c := n.Failure; c != nil {
-			if c.Text = control.Printable(c.Text); c.Rank < Outsider || c.Rank >= len(s.members) {
-				c.Rank = n.From
-			}
-			s.fail(*c)
-		}
-		if n.Left {
-			s.left(n.From, n.Calls)
-		}
-	})
+		s.fail(*c)
+	}
+	if n.Left {
+		s.left(n.From, n.Calls)
+	}
 }
 
 // spread tells the members that are still there.
@@ -119,23 +146,29 @@ func (s *Scope) spread(n notice) {
 	group.SetLimit(noticesAtOnce)
 	for step := 1; step < len(s.members); step++ {
 		if peer := (s.rank + step) % len(s.members); s.presence(peer).Err() == nil {
-			group.Go(func() error { return s.hub.deliver(s.members[peer], body) })
+			group.Go(func() error {
+				_, err := s.hub.deliver(s.members[peer], kindNotice, body)
+				return err
+			})
 		}
 	}
 	_ = group.Wait() // whoever it missed has gone, or hears that we have
 }
 
-// deliver tries until the notice has arrived, or either end has gone.
-func (h *hub) deliver(to Address, body []byte) error {
+// deliver asks until it has the answer, or either end has gone.
+func (h *hub) deliver(to Address, kind byte, body []byte) ([]byte, error) {
 	for {
-		_, err := h.ask(h.alive, to, kindNotice, body)
+		reply, err := h.ask(h.alive, to, kind, body)
 		if _, gone := errors.AsType[control.Cause](err); err == nil || gone || errors.Is(err, errGone) {
-			return err
+			return reply, err
+		}
+		if cause, expelled := h.plane.Expelled(); expelled {
+			return nil, cause
 		}
 		select {
 		case <-time.After(retryAfter):
 		case <-h.alive.Done():
-			return context.Cause(h.alive)
+			return nil, context.Cause(h.alive)
 		}
 	}
 }

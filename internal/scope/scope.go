@@ -19,7 +19,8 @@ type Address struct {
 }
 
 // Scope is a [control.Plane] for some of a job's ranks, and its methods are as
-// the plane's. Its failure concerns no other scope, but that of the plane is every scope's.
+// the plane's. Its failure concerns no other scope, but that of the plane is every scope's
+// until a Shrink puts it behind them.
 type Scope struct {
 	hub     *hub
 	self    Address
@@ -36,6 +37,13 @@ type Scope struct {
 	ranks   map[int]int // by rank of the job; nil in the root
 	name    string
 	events  Events
+	// survivors has the job's ranks that came through the latest Shrink among this scope's
+	// ancestors, and is nil without one. Only their loss fails the scope.
+	survivors map[int]int
+
+	caucus *caucus
+	// forebear is the number of the scope that shrank into this one, if one did.
+	forebear *uint64
 
 	mu      sync.Mutex
 	opened  bool
@@ -61,6 +69,7 @@ func (s *Scope) Reserve() *Scope {
 	h.numbered++
 	child := h.newScope(Address{s.self.Rank, h.numbered})
 	child.shared.Store(true)
+	child.survivors = s.survivors
 	return child
 }
 
@@ -70,13 +79,19 @@ func (s *Scope) Open(members []Address, events Events) {
 	for rank, m := range members {
 		s.ranks[m.Rank] = rank
 	}
+	if s.forebear != nil {
+		s.survivors = s.ranks
+	}
 	s.open(members, fmt.Sprintf("%d.%d/", members[0].Rank, members[0].Number), events)
 
 	s.hub.mu.Lock()
-	failure, left := s.hub.failure, maps.Clone(s.hub.left)
+	failure, losses, left := s.hub.failure, s.hub.losses, maps.Clone(s.hub.left)
 	s.hub.mu.Unlock()
 	if failure != nil {
-		s.fail(s.localCause(*failure))
+		s.jobFailed(*failure)
+	}
+	for _, loss := range losses {
+		s.jobLost(loss)
 	}
 	for jobRank, calls := range left {
 		s.leftJob(jobRank, calls)
@@ -183,13 +198,20 @@ func during[T any](ctx context.Context, s *Scope, operation func(context.Context
 	return result, err
 }
 
+func (s *Scope) mail() control.Mail {
+	if s.survivors != nil {
+		return s.hub.plane.Lasting()
+	}
+	return s.hub.plane.Fragile()
+}
+
 // Send is [control.Plane.Send].
 func (s *Scope) Send(ctx context.Context, peer int, topic string, msg []byte) error {
 	if err := context.Cause(s.presence(peer)); err != nil {
 		return err
 	}
 	_, err := during(ctx, s, func(ctx context.Context) (none struct{}, _ error) {
-		return none, s.hub.plane.Send(ctx, s.JobRank(peer), s.name+topic, msg)
+		return none, s.mail().Send(ctx, s.JobRank(peer), s.name+topic, msg)
 	}, s.healthy)
 	return err
 }
@@ -197,7 +219,7 @@ func (s *Scope) Send(ctx context.Context, peer int, topic string, msg []byte) er
 // Recv is [control.Plane.Recv].
 func (s *Scope) Recv(ctx context.Context, peer int, topic string) ([]byte, error) {
 	return during(ctx, s, func(ctx context.Context) ([]byte, error) {
-		return s.hub.plane.Recv(ctx, s.JobRank(peer), s.name+topic)
+		return s.mail().Recv(ctx, s.JobRank(peer), s.name+topic)
 	}, s.healthy, s.presence(peer))
 }
 

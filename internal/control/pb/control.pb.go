@@ -472,7 +472,13 @@ type Departure struct {
 	Rank  int64                  `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
 	Calls uint64                 `protobuf:"varint,2,opt,name=calls,proto3" json:"calls,omitempty"`
 	// The rank died or fell silent, rather than closing in good order.
-	Lost          bool `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
+	Lost bool `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
+	// Its host ended or refused a connection, before any verdict of silence.
+	Severed bool `protobuf:"varint,4,opt,name=severed,proto3" json:"severed,omitempty"`
+	// How it was lost.
+	Text string `protobuf:"bytes,5,opt,name=text,proto3" json:"text,omitempty"`
+	// The last words of a rank that closed.
+	Parting       []byte `protobuf:"bytes,6,opt,name=parting,proto3" json:"parting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,6 +532,27 @@ func (x *Departure) GetLost() bool {
 		return x.Lost
 	}
 	return false
+}
+
+func (x *Departure) GetSevered() bool {
+	if x != nil {
+		return x.Severed
+	}
+	return false
+}
+
+func (x *Departure) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Departure) GetParting() []byte {
+	if x != nil {
+		return x.Parting
+	}
+	return nil
 }
 
 // Frame carries whatever the sender has not yet said on this link.
@@ -957,11 +984,14 @@ const file_control_proto_rawDesc = "" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\rR\x06reason\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x03R\x04rank\x12\x12\n" +
-	"\x04text\x18\x03 \x01(\tR\x04text\"I\n" +
+	"\x04text\x18\x03 \x01(\tR\x04text\"\x91\x01\n" +
 	"\tDeparture\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\x03R\x04rank\x12\x14\n" +
 	"\x05calls\x18\x02 \x01(\x04R\x05calls\x12\x12\n" +
-	"\x04lost\x18\x03 \x01(\bR\x04lost\"\x9d\x02\n" +
+	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x18\n" +
+	"\asevered\x18\x04 \x01(\bR\asevered\x12\x12\n" +
+	"\x04text\x18\x05 \x01(\tR\x04text\x12\x18\n" +
+	"\aparting\x18\x06 \x01(\fR\aparting\"\x9d\x02\n" +
 	"\x05Frame\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x03R\x04from\x120\n" +
