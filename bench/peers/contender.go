@@ -24,9 +24,9 @@ type contender struct {
 	Env      []string          `json:"settings"`           // only what this program chose, not the environment
 	Failures map[string]string `json:"failures,omitempty"` // by collective
 
-	copies    int
-	samples   map[point][]float64 // microseconds per iteration
-	copyRates []float64           // bytes per second
+	copies  int
+	samples map[point][]float64 // microseconds per iteration
+	rates   map[string]float64  // the best of each kind, in bytes per second
 }
 
 var errLate = errors.New("not finished")
@@ -122,13 +122,14 @@ func (t *transcript) read(line string) {
 	var index uint
 	var inPlace, waited int
 	var value float64
+	var name string
 	if line == "ready\n" {
 		t.ready = true
 		t.stall.Reset(t.patience)
 	} else if version, ok := strings.CutPrefix(line, "version "); ok {
 		t.Version = strings.Join(strings.Fields(version), " ")
-	} else if _, err := fmt.Sscanf(line, "copy %g\n", &value); err == nil {
-		t.copyRates = append(t.copyRates, value)
+	} else if _, err := fmt.Sscanf(line, "rate %s %g\n", &name, &value); err == nil {
+		t.rates[name] = max(t.rates[name], value)
 	} else if _, err := fmt.Sscanf(line, "sample %d %d %d %g\n", &index, &inPlace, &waited, &value); err == nil && value > 0 && index < uint(len(t.steps)) {
 		p := t.steps[index].point(inPlace == 1, waited == 1)
 		t.samples[p] = append(t.samples[p], value)

@@ -18,6 +18,7 @@ type driver struct {
 	steps           []step
 	batches         int
 	rewrite, waited bool
+	floor           string
 	out             io.Writer
 }
 
@@ -31,6 +32,7 @@ func drive(ctx context.Context, args []string, out io.Writer) error {
 	flags.BoolVarP(&d.rewrite, "rewrite", "r", false, "rewrite the input before each call")
 	flags.BoolVarP(&d.waited, "waited", "w", false, "also time calls that are waited for one by one")
 	flags.IntVarP(&d.batches, "batches", "b", 1, "timed batches for each size, placement and waiting mode")
+	flags.StringVar(&d.floor, "floor", "", "also measure the rates behind the memory or pcie floor")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -80,16 +82,21 @@ func (d driver) describe(ctx context.Context, r *harness.Rank, c harness.Case) e
 		return err
 	}
 	about := "goccl over " + strings.Join(route.Transports, ", ")
-	if r.GPU() == nil {
-		fmt.Fprintln(d.out, "version", about)
-		return nil
+	if r.GPU() != nil {
+		about += " on " + r.GPU().Name
 	}
-	fmt.Fprintln(d.out, "version", about, "on", r.GPU().Name)
-	rate, err := r.CopyRate(ctx)
-	if err == nil {
-		fmt.Fprintln(d.out, "copy", rate)
+	fmt.Fprintln(d.out, "version", about)
+	switch d.floor {
+	case memoryFloor:
+		rate, err := r.CopyRate(ctx)
+		fmt.Fprintln(d.out, "rate", copyRate, rate)
+		return err
+	case pcieFloor:
+		up, down, both, err := r.PCIeRates(ctx)
+		fmt.Fprintf(d.out, "rate %s %g\nrate %s %g\nrate %s %g\n", upRate, up, downRate, down, bothRate, both)
+		return err
 	}
-	return err
+	return nil
 }
 
 func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, index int) error {

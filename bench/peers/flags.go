@@ -24,16 +24,16 @@ const (
 )
 
 type options struct {
-	gpu, procs, rewrite, alloc bool
-	transport                  string
-	ranks                      []int
-	peers, collectives         []string
-	named                      bool // the user chose the peers, so each must be there
-	first, last                size.Bytes
-	factor, rounds, batches    int
-	effort                     float64
-	timeout, stall             time.Duration
-	jsonPath                   string
+	gpu, procs, rewrite, alloc   bool
+	transport                    string
+	ranks                        []int
+	peers, collectives           []string
+	named                        bool // the user chose the peers, so each must be there
+	first, last                  size.Bytes
+	factor, rounds, batches, sms int
+	effort                       float64
+	timeout, stall               time.Duration
+	jsonPath                     string
 
 	root, install, build, bin string
 	prefixes                  map[string]string
@@ -55,6 +55,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	flags.StringVar(&o.transport, "transport", "", "shm (default) or tcp; with --gpu, p2p (default), shm or tcp")
 	flags.BoolVar(&o.procs, "procs", false, "with --gpu: a process for each rank, not a thread")
 	flags.BoolVar(&o.alloc, "alloc", false, "with --gpu: also run goccl on comm.AllocDevice memory")
+	flags.IntVar(&o.sms, "sms", 0, "with --gpu: hold each rank of every library to this many multiprocessors")
 	flags.BoolVar(&o.rewrite, "rewrite", false, "rewrite the input before each call, as training does; that is timed too")
 	flags.VarP(&o.first, "minbytes", "b", "first size")
 	flags.VarP(&o.last, "maxbytes", "e", "last size")
@@ -100,6 +101,8 @@ func (o *options) checkNumbers() (err error) {
 		return fmt.Errorf("-b is %v: want a positive multiple of %d", o.first, floatBytes)
 	case o.last > 4<<30:
 		return fmt.Errorf("-e is %v: want at most 4G", o.last)
+	case o.sms < 0 || o.sms > 0 && !o.gpu:
+		return fmt.Errorf("--sms is %d: want a positive number, and --gpu", o.sms)
 	case o.rounds < 1 || o.batches < 1:
 		return errors.New("--rounds and --batches must be positive")
 	case !(o.effort > 0 && o.effort <= 1000):
@@ -119,6 +122,9 @@ func (o *options) resolveSuite() error {
 		transports, usual = []string{"p2p", "shm", "tcp"}, []string{"nccl"}
 	}
 	o.transport = cmp.Or(o.transport, transports[0])
+	if o.gpu && o.transport == "tcp" {
+		usual = append(usual, "nccl-tuned")
+	}
 	if o.named = len(o.peers) > 0; !o.named {
 		o.peers = usual
 	}
@@ -133,6 +139,8 @@ func (o *options) resolveSuite() error {
 		return fmt.Errorf("--transport is %q: want one of %s", o.transport, strings.Join(transports, ", "))
 	case !o.gpu && (o.procs || o.alloc):
 		return errors.New("--procs and --alloc need --gpu: the host suite always has both")
+	case slices.Contains(o.peers, "nccl-wide") && o.transport != "tcp":
+		return errors.New("nccl-wide needs --transport tcp: elsewhere nccl has as many channels")
 	case o.gpu && o.transport == "tcp" && !o.procs:
 		return errors.New("--gpu --transport tcp needs --procs: NCCL uses the network only between processes")
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -27,8 +28,9 @@ var allPeers = []peer{
 	}},
 	{"mpich", false, "mpich", mpich},
 	{"impi", false, "impi", intelMPI},
-	{"nccl", true, "nccl", func(s setting) command { return nccl(s, false) }},
-	{"nccl-tuned", true, "nccl", func(s setting) command { return nccl(s, true) }},
+	{"nccl", true, "nccl", func(s setting) command { return nccl(s, false, s.transport != "tcp") }},
+	{"nccl-tuned", true, "nccl", func(s setting) command { return nccl(s, true, s.transport != "tcp") }},
+	{"nccl-wide", true, "nccl", func(s setting) command { return nccl(s, true, true) }},
 }
 
 func peerNames(gpu bool) []string {
@@ -128,15 +130,18 @@ func intelMPI(s setting) command {
 	return c
 }
 
-func nccl(s setting, tuned bool) command {
+// nccl is tuned with symmetric windows or, over tcp, with more sockets. If wide, it has all the channels that fit.
+func nccl(s setting, tuned, wide bool) command {
 	// Kernels that wait for each other must all be resident, or NCCL hangs.
-	blocks := min(max(128/s.size, 1), 64)
+	blocks := min(max(128/s.size, 1), 64, cmp.Or(s.sms, 64))
 	argv := []string{s.driver, "-n", strconv.Itoa(s.size)}
-	env := []string{
-		"NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1",
-		fmt.Sprint("NCCL_MIN_CTAS=", blocks), fmt.Sprint("NCCL_MAX_CTAS=", blocks),
+	env := []string{"NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", fmt.Sprint("NCCL_MAX_CTAS=", blocks)}
+	if wide {
+		env = append(env, fmt.Sprint("NCCL_MIN_CTAS=", blocks))
 	}
-	if tuned {
+	if tuned && s.transport == "tcp" {
+		env = append(env, "NCCL_SOCKET_NTHREADS=2", "NCCL_NSOCKS_PERTHREAD=2")
+	} else if tuned {
 		argv, env = append(argv, "-R"), append(env, fmt.Sprint("NCCL_SYM_CTAS=", blocks))
 	}
 	if s.procs {
@@ -148,7 +153,7 @@ func nccl(s setting, tuned bool) command {
 	case "shm":
 		env = append(env, "NCCL_P2P_DISABLE=1")
 	case "tcp":
-		argv, env = append(argv, "-H"), append(env, "NCCL_SOCKET_NTHREADS=2", "NCCL_NSOCKS_PERTHREAD=2")
+		argv = append(argv, "-H")
 	}
 	return command{argv: argv, env: unlessSet(env...)}
 }
@@ -161,6 +166,12 @@ func goccl(s setting, mappable bool) command {
 	}
 	if s.gpu && !s.procs {
 		c.copies, c.argv = 1, append(c.argv, "-n", strconv.Itoa(s.size))
+	}
+	if s.sms > 0 {
+		c.env = append(c.env, fmt.Sprint("GOCCL_MAX_CTAS=", s.sms))
+	}
+	if kind := s.floorKind(); kind != "" {
+		c.argv = append(c.argv, "--floor", kind)
 	}
 	if mappable {
 		c.argv = append(c.argv, "-R")

@@ -106,8 +106,40 @@ func TestGPUSuite(t *testing.T) {
 	if err != nil {
 		t.Fatalf("%v\n%s", err, log)
 	}
-	if len(result.Rows) != 12 || result.Floor == nil || len(result.Floor.Shares) != 3 || !strings.Contains(stdout, "# sendrecv, 2 ranks, waited") {
+	if len(result.Rows) != 12 || result.Floors == nil || len(result.Floors.Rows) != 3 || len(result.Floors.Rows[0].Shares) != 3 || !strings.Contains(stdout, "# sendrecv, 2 ranks, waited") {
 		t.Error(stdout)
+	}
+}
+
+func TestPCIeFloor(t *testing.T) {
+	cudatest.Require(t)
+	result, stdout, log, err := compareWith(t, "--gpu --transport shm --sms 2 --ranks 2 -e 1K --rounds 1 --batches 1 --effort 0.01", singlePeer(t)("good"))
+	if err != nil || result.Floors == nil || result.Floors.Kind != pcieFloor || !strings.Contains(stdout, "pcie floor at 1K") {
+		t.Fatalf("%v\n%s%s", err, stdout, log)
+	}
+	f := floors{Kind: pcieFloor, Rates: map[string]float64{upRate: 1, downRate: 50, bothRate: 40}}
+	// 4 MB cross each way at once, and 2 MB more come down alone.
+	if got := f.time(point{Collective: "allreduce", Bytes: 1e6}, 4); math.Abs(got-140) > 1e-9 {
+		t.Errorf("the floor is %v us", got)
+	}
+}
+
+func TestGPUSettings(t *testing.T) {
+	for args, want := range map[string][]string{
+		"--sms 16 --peers nccl-tuned":                {"GOCCL_MAX_CTAS=16", "NCCL_MAX_CTAS=16", "NCCL_MIN_CTAS=16", "NCCL_SYM_CTAS=16"},
+		"--procs --transport tcp --peers nccl":       {"NCCL_MAX_CTAS=64"},
+		"--procs --transport tcp --peers nccl-tuned": {"NCCL_MAX_CTAS=64", "NCCL_SOCKET_NTHREADS=2"},
+		"--procs --transport tcp --peers nccl-wide":  {"NCCL_MAX_CTAS=64", "NCCL_MIN_CTAS=64", "NCCL_SOCKET_NTHREADS=2"},
+	} {
+		o := mustParse(t, "--gpu "+args)
+		contenders, err := o.contenders(o.chosen(), 2)
+		if err != nil {
+			t.Fatal(err)
+		}
+		env := strings.Join(slices.Concat(contenders[0].Env, contenders[1].Env), " ")
+		if got := regexp.MustCompile(`\w+(CTAS|NTHREADS)=\d+`).FindAllString(env, -1); !slices.Equal(got, want) {
+			t.Errorf("%s: %v, want %v", args, got, want)
+		}
 	}
 }
 
@@ -167,7 +199,7 @@ func TestSummary(t *testing.T) {
 		}}
 	}
 	own := timed("goccl", false, []float64{1, 100, 0.5}, []float64{9, 11})
-	own.copyRates = []float64{1e9, 0.5e9}
+	own.rates = map[string]float64{copyRate: 1e9}
 	contenders := []*contender{own, timed("a", true, []float64{2}, []float64{320}), timed("b", true, []float64{3}, []float64{80}), timed("c", true, []float64{5}, nil)}
 	c := mustParse(t, "--gpu").summarize(contenders, steps, 4)
 	if len(c.Means) != 4 {
@@ -178,8 +210,8 @@ func TestSummary(t *testing.T) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
 	}
-	if c.Rows[2].Ratios["goccl"] != 8 || c.Floor.Time != 8 || c.Floor.Shares["goccl"] != [2]float64{0.8, 0.8} {
-		t.Errorf("row %+v, floor %+v", c.Rows[2], c.Floor)
+	if f := c.Floors.Rows[0]; c.Rows[2].Ratios["goccl"] != 8 || f.Time != 8 || f.Shares["goccl"] != 0.8 {
+		t.Errorf("row %+v, floor %+v", c.Rows[2], f)
 	}
 }
 
@@ -204,6 +236,7 @@ func TestBadFlags(t *testing.T) {
 		"--ranks 1": "counts from 2", "-b 6": "multiple of 4", "-f 1": "at least 2", "--transport p2p": "shm, tcp", "--peers nccl": "openmpi",
 		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, impi", "--effort NaN": "--effort",
 		"--collective scan": "allreduce, group", "--collective=": "empty", "--collective gather --ranks 4 -e 8": "each of 4 ranks", "--stall 0": "positive",
+		"--sms 16": "--gpu", "--gpu --peers nccl-wide": "needs --transport tcp",
 		"--build a --bin b": "exclude", "--rounds 0": "positive", "x": "unexpected", "--gpu -e 8": "greater than",
 		"--root " + t.TempDir(): "found no peer", "--peers mpich --root " + t.TempDir(): "mpich is not installed",
 	} {

@@ -76,7 +76,7 @@ func (o *options) contenders(peers []peer, ranks int) ([]*contender, error) {
 	add := func(name string, isPeer bool, c command) {
 		all = append(all, &contender{
 			Name: name, Peer: isPeer, Command: c.argv, Env: c.env, Failures: map[string]string{},
-			copies: max(c.copies, 1), samples: map[point][]float64{},
+			copies: max(c.copies, 1), samples: map[point][]float64{}, rates: map[string]float64{},
 		})
 	}
 	own := setting{options: o, driver: self, size: ranks}

@@ -3,8 +3,6 @@ package main
 import (
 	"math"
 	"slices"
-
-	"github.com/goccl/goccl/bench/internal/harness"
 )
 
 // fastest stands for whichever peer is quickest in a row.
@@ -17,6 +15,7 @@ type comparison struct {
 	Processes   bool         `json:"processes"`
 	Transport   string       `json:"transport"`
 	Rewrite     bool         `json:"rewrite"`
+	SMs         int          `json:"multiprocessors,omitempty"` // that a rank is held to
 	Rounds      int          `json:"rounds"`
 	Batches     int          `json:"batches"`
 	Collectives []string     `json:"collectives"`
@@ -24,7 +23,7 @@ type comparison struct {
 	Rows        []row        `json:"rows"`
 	Means       []mean       `json:"geometric_means"`
 	GroupCosts  []groupCost  `json:"group_costs,omitempty"`
-	Floor       *floor       `json:"memory_floor,omitempty"`
+	Floors      *floors      `json:"floors,omitempty"`
 }
 
 // A row's maps are by contender, and lack those that have no sample.
@@ -60,19 +59,10 @@ type groupCost struct {
 	InPlace    float64 `json:"in_place"`
 }
 
-// A floor is the least time in which one GPU can read every input of an AllReduce and write every output.
-type floor struct {
-	CopyRate float64 `json:"copy_gb_per_s"` // read plus written
-	Bytes    int     `json:"bytes"`
-	Time     float64 `json:"us"`
-	// Shares is the floor over each contender's queued time, out of place and in place.
-	Shares map[string][2]float64 `json:"shares"`
-}
-
 func (o *options) summarize(contenders []*contender, steps []step, ranks int) *comparison {
 	c := &comparison{
 		Memory: "host", Ranks: ranks, Processes: !o.gpu || o.procs, Transport: o.transport,
-		Rewrite: o.rewrite, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
+		Rewrite: o.rewrite, SMs: o.sms, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
 	}
 	if o.gpu {
 		c.Memory = "device"
@@ -87,9 +77,7 @@ func (o *options) summarize(contenders []*contender, steps []step, ranks int) *c
 			c.addMeans(name, waited)
 		}
 	}
-	if pairs := c.pairs(harness.AllReduce.Name, false); o.gpu && len(pairs) > 0 {
-		c.Floor = c.newFloor(pairs[len(pairs)-1].out, pairs[len(pairs)-1].in)
-	}
+	c.Floors = c.newFloors()
 	return c
 }
 
@@ -194,23 +182,4 @@ func newMean(pairs []pair, of, against string) mean {
 		m.Both = math.Sqrt(m.OutOfPlace * m.InPlace)
 	}
 	return m
-}
-
-// newFloor returns nil if no copy was timed.
-func (c *comparison) newFloor(out, in row) *floor {
-	var rates []float64
-	for _, contender := range c.Contenders {
-		rates = append(rates, contender.copyRates...)
-	}
-	if len(rates) == 0 {
-		return nil
-	}
-	rate := slices.Max(rates)
-	f := &floor{CopyRate: rate / 1e9, Bytes: out.Bytes, Time: 2e6 * float64(c.Ranks*out.Bytes) / rate, Shares: map[string][2]float64{}}
-	for name := range in.Samples {
-		if out.Medians[name] > 0 {
-			f.Shares[name] = [2]float64{f.Time / out.Medians[name], f.Time / in.Medians[name]}
-		}
-	}
-	return f
 }

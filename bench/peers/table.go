@@ -10,7 +10,6 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/goccl/goccl/bench/internal/harness"
 	"github.com/goccl/goccl/bench/internal/size"
 )
 
@@ -26,6 +25,12 @@ func (c *comparison) write(out io.Writer) error {
 	fmt.Fprintf(w, "# float32, %s memory, %d %s, %s, input %s\n", c.Memory, c.Ranks, ranks, c.Transport, input)
 	fmt.Fprintf(w, "# Microseconds per call or group on the slowest rank: medians of %d rounds x %d batches, out of place / in place.\n", c.Rounds, c.Batches)
 	fmt.Fprintln(w, "# A ratio is the peer's time over goccl's: above 1, goccl is faster.")
+	if c.SMs > 0 {
+		fmt.Fprintf(w, "# Each rank is held to %d thread blocks, and so to as many multiprocessors.\n", c.SMs)
+	}
+	if c.Floors != nil {
+		fmt.Fprintf(w, "# %v\n", c.Floors)
+	}
 	for _, contender := range c.Contenders {
 		fmt.Fprintf(w, "# %s: %q %s\n", contender.Name, contender.Version, strings.Join(contender.Env, " "))
 	}
@@ -87,8 +92,8 @@ func (c *comparison) writeFigures(w io.Writer, collective string, waited bool) {
 			fmt.Fprintf(w, "geometric mean over %d sizes, %s against %s: %v\n", m.Sizes, m.Of, m.Against, m)
 		}
 	}
-	if collective == harness.AllReduce.Name && !waited {
-		c.writeFloor(w)
+	if !waited {
+		c.writeFloors(w, collective)
 	}
 }
 
@@ -101,19 +106,6 @@ func (m mean) String() string {
 		text += "*"
 	}
 	return text
-}
-
-func (c *comparison) writeFloor(w io.Writer) {
-	f := c.Floor
-	if f == nil {
-		return
-	}
-	fmt.Fprintf(w, "a device copy moves %.0f GB/s, so the memory floor at %v is %s us\n", f.CopyRate, size.Bytes(f.Bytes), figure(f.Time))
-	for _, contender := range c.Contenders {
-		if share, ok := f.Shares[contender.Name]; ok {
-			fmt.Fprintf(w, "share of the floor, %s: %.1f%% / %.1f%%\n", contender.Name, 100*share[0], 100*share[1])
-		}
-	}
 }
 
 // figure gives at least three significant digits, or a dash for a missing value.

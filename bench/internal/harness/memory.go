@@ -111,18 +111,26 @@ func (r *Rank) openGPU(ordinal int) error {
 		return err
 	}
 	r.onRelease(func() error { return g.DestroyStream(g.stream) })
-	g.staging, err = unix.Mmap(-1, 0, tileBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return fmt.Errorf("mapping a staging buffer: %w", err)
-	}
-	r.onRelease(func() error { return unix.Munmap(g.staging) })
-	if _, err := g.Pin(g.staging); err != nil {
+	if g.staging, _, err = r.pin(device, tileBytes); err != nil {
 		return err
 	}
-	r.onRelease(func() error { return g.Unpin(g.staging) })
 	g.queue = r.Stream(uintptr(g.stream))
 	r.gpu = g
 	return nil
+}
+
+// pin returns pinned host memory, and its address on the device.
+func (r *Rank) pin(device *cuda.Device, bytes int) ([]byte, cuda.Ptr, error) {
+	b, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, 0, fmt.Errorf("mapping %d bytes to pin: %w", bytes, err)
+	}
+	r.onRelease(func() error { return unix.Munmap(b) })
+	ptr, err := device.Pin(b)
+	if err == nil {
+		r.onRelease(func() error { return device.Unpin(b) })
+	}
+	return b, ptr, err
 }
 
 // allocate returns page-aligned memory, from comm if mappable.

@@ -228,28 +228,3 @@ func (l *loop) repeat(ctx context.Context, iterations int) (err error) {
 	}
 	return nil
 }
-
-// CopyRate returns the bytes per second, read plus written, at which rank 0's
-// device copies that rank's input to its output while the other ranks are idle.
-// All ranks call it together, and the others get zero.
-func (r *Rank) CopyRate(ctx context.Context) (float64, error) {
-	const batches, copies = 4, 10
-	best := 0.0
-	for range batches {
-		elapsed, err := r.clock(ctx, func() error {
-			for i := 0; i < copies && r.Rank() == 0; i++ {
-				if err := r.gpu.CopyAsync(r.dst.(deviceMemory).ptr, r.src.(deviceMemory).ptr, r.bytes, r.gpu.stream); err != nil {
-					return err
-				}
-			}
-			return r.drain()
-		})
-		if err != nil {
-			return 0, err
-		}
-		if r.Rank() == 0 {
-			best = max(best, 2*copies*float64(r.bytes)/elapsed.Seconds())
-		}
-	}
-	return best, nil
-}
