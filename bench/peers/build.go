@@ -14,7 +14,7 @@ import (
 	"slices"
 )
 
-//go:embed drivers
+//go:embed drivers/*.[ch] drivers/*.py
 var sources embed.FS
 
 // An installation is the content of one conda prefix.
@@ -28,6 +28,7 @@ var installations = map[string]installation{
 	"openmpi": {[]string{"openmpi", "ucc"}, "bin/mpiexec", ""},
 	"mpich":   {[]string{"mpich"}, "bin/mpiexec.hydra", ""},
 	"impi":    {[]string{"impi_rt"}, "bin/mpiexec.hydra", "mpich"}, // it has MPICH's ABI and no header
+	"gloo":    {[]string{"pytorch-cpu", "numpy"}, "lib/libtorch_cpu.so", ""},
 	"nccl":    {[]string{"nccl>=2.30.3", "cuda-version=12.9"}, "include/nccl.h", "cuda"},
 	"cuda":    {[]string{"cuda-nvcc=12.9"}, "bin/nvcc", ""},
 }
@@ -108,13 +109,16 @@ func (o *options) findPeers(ctx context.Context, log io.Writer) ([]peer, error) 
 		}
 		found = append(found, p)
 	}
-	if len(found) == 0 {
+	if len(found) == 0 && len(o.peers) > 0 {
 		return nil, errors.New("found no peer: --install DIR fetches them")
 	}
 	return found, nil
 }
 
 func (o *options) compileDriver(ctx context.Context, p peer) (err error) {
+	if script, err := sources.ReadFile("drivers/" + p.prefix + ".py"); err == nil {
+		return os.WriteFile(o.driver(p), script, 0o666)
+	}
 	dir, err := os.MkdirTemp("", "goccl-drivers-")
 	if err != nil {
 		return err
@@ -139,7 +143,7 @@ func (o *options) compileDriver(ctx context.Context, p peer) (err error) {
 	if p.gpu {
 		args = append(args, "nccl.c", "-lnccl", "-lcudart_static", "-ldl", "-lrt", "-pthread")
 	} else {
-		args = append(args, "mpi.c", "-lmpi")
+		args = append(args, "mpi.c", "-lmpi", "-ldl")
 	}
 	cmd := exec.CommandContext(ctx, cmp.Or(os.Getenv("CC"), "gcc"), args...)
 	cmd.Dir = filepath.Join(dir, "drivers")

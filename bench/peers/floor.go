@@ -75,10 +75,10 @@ func (f *floors) time(p point, ranks int) float64 {
 	return float64(p.Bytes) * perByte / 1e3
 }
 
-// newFloors returns nil if no rate was measured.
-func (c *comparison) newFloors() *floors {
+// floorsFrom returns nil if no rate was measured.
+func floorsFrom(contenders ...*contender) *floors {
 	f := &floors{Kind: memoryFloor, Rates: map[string]float64{}}
-	for _, contender := range c.Contenders {
+	for _, contender := range contenders {
 		for name, rate := range contender.rates {
 			f.Rates[name] = max(f.Rates[name], rate/1e9)
 		}
@@ -86,6 +86,14 @@ func (c *comparison) newFloors() *floors {
 	if f.Rates[bothRate] > 0 {
 		f.Kind = pcieFloor
 	} else if f.Rates[copyRate] == 0 {
+		return nil
+	}
+	return f
+}
+
+func (c *comparison) newFloors() *floors {
+	f := floorsFrom(c.Contenders...)
+	if f == nil {
 		return nil
 	}
 	for _, collective := range c.Collectives {
@@ -105,7 +113,7 @@ func (c *comparison) newFloors() *floors {
 
 func (f *floors) add(r row, ranks int) {
 	least := floor{r.point, f.time(r.point, ranks), map[string]float64{}}
-	for name := range r.Samples {
+	for name := range r.Medians {
 		least.Shares[name] = least.Time / r.Medians[name]
 	}
 	f.Rows = append(f.Rows, least)

@@ -46,6 +46,9 @@ func run(args []string, stdout, stderr io.Writer) int {
 }
 
 func (o *options) execute(ctx context.Context, stdout, stderr io.Writer) error {
+	if o.list {
+		return o.listSweep(stdout)
+	}
 	if o.install != "" {
 		if err := o.installPeers(ctx, stderr); err != nil {
 			return err
@@ -65,6 +68,9 @@ func (o *options) execute(ctx context.Context, stdout, stderr io.Writer) error {
 	peers, err := o.findPeers(ctx, stderr)
 	if err != nil {
 		return err
+	}
+	if o.sweep {
+		return o.runSweep(ctx, peers, stdout, stderr)
 	}
 	return o.compare(ctx, peers, stdout, stderr)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // A peer is another library in one configuration.
@@ -28,6 +29,8 @@ var allPeers = []peer{
 	}},
 	{"mpich", false, "mpich", mpich},
 	{"impi", false, "impi", intelMPI},
+	{"impi-heap", false, "impi", intelHeap},
+	{"gloo", false, "gloo", gloo},
 	{"nccl", true, "nccl", func(s setting) command { return nccl(s, false, s.transport != "tcp") }},
 	{"nccl-tuned", true, "nccl", func(s setting) command { return nccl(s, true, s.transport != "tcp") }},
 	{"nccl-wide", true, "nccl", func(s setting) command { return nccl(s, true, true) }},
@@ -55,6 +58,9 @@ type command struct {
 	copies int // of the process, if more than one
 	argv   []string
 	env    []string
+	// allocates says that the buffers come from the library's own allocator.
+	allocates bool
+	limit     time.Duration // of a batch, for a library that would take very long over as many calls as the others
 }
 
 // unlessSet gives way to the user's own values, so that a peer can be tuned further.
@@ -130,6 +136,22 @@ func intelMPI(s setting) command {
 	return c
 }
 
+// intelHeap has buffers from MPI_Alloc_mem, which its ranks can map as goccl's can those from Alloc.
+func intelHeap(s setting) command {
+	c := intelMPI(s)
+	c.argv, c.env, c.allocates = append(c.argv, "-R"), append(c.env, unlessSet("I_MPI_SHM_HEAP=1")...), true
+	return c
+}
+
+// gloo always uses TCP. Further threads for PyTorch's copies would only compete with the other ranks.
+func gloo(s setting) command {
+	return command{
+		argv:  []string{filepath.Join(s.prefix, "bin", "python"), "-I", s.driver, "-n", strconv.Itoa(s.size)},
+		env:   unlessSet("GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"),
+		limit: 50 * time.Millisecond,
+	}
+}
+
 // nccl is tuned with symmetric windows or, over tcp, with more sockets. If wide, it has all the channels that fit.
 func nccl(s setting, tuned, wide bool) command {
 	// Kernels that wait for each other must all be resident, or NCCL hangs.
@@ -155,7 +177,7 @@ func nccl(s setting, tuned, wide bool) command {
 	case "tcp":
 		argv = append(argv, "-H")
 	}
-	return command{argv: argv, env: unlessSet(env...)}
+	return command{argv: argv, env: unlessSet(env...), allocates: slices.Contains(argv, "-R")}
 }
 
 // goccl starts this program as the driver.
@@ -164,14 +186,17 @@ func goccl(s setting, mappable bool) command {
 	if s.gpu {
 		c.argv = append(c.argv, "-g")
 	}
-	if s.gpu && !s.procs {
+	if !s.procs {
 		c.copies, c.argv = 1, append(c.argv, "-n", strconv.Itoa(s.size))
 	}
 	if s.sms > 0 {
 		c.env = append(c.env, fmt.Sprint("GOCCL_MAX_CTAS=", s.sms))
 	}
-	if kind := s.floorKind(); kind != "" {
+	if kind := s.floorKind(); kind != "" && (s.gpu || !s.sweep) {
 		c.argv = append(c.argv, "--floor", kind)
+	}
+	if s.forced {
+		c.argv = append(c.argv, "--forced")
 	}
 	if mappable {
 		c.argv = append(c.argv, "-R")

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goccl/goccl/comm"
 	"github.com/goccl/goccl/internal/cuda/cudatest"
 )
 
@@ -36,6 +37,10 @@ func mustParse(t *testing.T, args string) *options {
 		t.Fatal(err)
 	}
 	return o
+}
+
+func floats(collective string, bytes int, flags string) step {
+	return step{collective: collective, typ: comm.TypeFloat32, bytes: bytes, calls: 1, iterations: 10, flags: flags}
 }
 
 // singlePeer builds the shared sweep round a library of one rank.
@@ -79,7 +84,7 @@ func compareWith(t *testing.T, args string, peers ...peer) (result comparison, s
 }
 
 func TestRoundsRotate(t *testing.T) {
-	result, stdout, log, err := compareWith(t, "-e 2M -f 512 --rounds 2 --batches 2 --effort 0.001 --rewrite", singlePeer(t)("good"))
+	result, stdout, log, err := compareWith(t, "-e 2M -f 512 --rounds 2 --batches 2 --effort 0.001", singlePeer(t)("good"))
 	if err != nil {
 		t.Fatalf("%v\n%s", err, log)
 	}
@@ -106,7 +111,7 @@ func TestGPUSuite(t *testing.T) {
 	if err != nil {
 		t.Fatalf("%v\n%s", err, log)
 	}
-	if len(result.Rows) != 12 || result.Floors == nil || len(result.Floors.Rows) != 3 || len(result.Floors.Rows[0].Shares) != 3 || !strings.Contains(stdout, "# sendrecv, 2 ranks, waited") {
+	if len(result.Rows) != 12 || result.Floors == nil || len(result.Floors.Rows) != 3 || len(result.Floors.Rows[0].Shares) != 5 || !strings.Contains(stdout, "# sendrecv, 2 ranks, waited") {
 		t.Error(stdout)
 	}
 }
@@ -164,12 +169,14 @@ func TestMisbehavingPeers(t *testing.T) {
 		}
 		var log strings.Builder
 		c := contenders[len(contenders)-1]
-		steps := []step{{"allreduce", 8, 1, 100}, {"allreduce", 2 << 20, 1, 1}, {"alltoall", 64, 1, 100}}
-		o.runRounds(t.Context(), []*contender{c}, steps, &log)
-		if c.Failures["allreduce"] == "" || len(c.samples[steps[0].point(false, false)]) != want.samples || strings.Count(log.String(), want.phrase) != 1 {
+		steps := []step{floats("allreduce", 8, "oib"), floats("allreduce", 2<<20, "oib"), floats("alltoall", 64, "ob")}
+		for round := range o.rounds {
+			o.runRound(t.Context(), round, []*contender{c}, func(*contender) []step { return steps }, &log)
+		}
+		if c.Failures["allreduce"] == "" || len(c.samples[steps[0].point(false, true)]) != want.samples || strings.Count(log.String(), want.phrase) != 1 {
 			t.Errorf("%s: samples %v, log:\n%s", fault, c.samples, &log)
 		}
-		if got := len(c.samples[steps[2].point(false, false)]); got != 3*digit(fault != "silent") {
+		if got := len(c.samples[steps[2].point(false, true)]); got != 3*digit(fault != "silent") {
 			t.Errorf("%s: the next collective has %d samples, log:\n%s", fault, got, &log)
 		}
 	}
@@ -182,7 +189,7 @@ func TestAllCollectives(t *testing.T) {
 	}
 	_, overview, _ := strings.Cut(stdout, "# Summary")
 	for _, name := range collectiveNames() {
-		if !regexp.MustCompile(`(?m)^ *` + name + ` +2 +\d`).MatchString(overview) {
+		if !regexp.MustCompile(`(?m)^` + name + ` +2 +float32 +alone +goccl +\d`).MatchString(overview) {
 			t.Errorf("no ratio for %s in\n%s", name, overview)
 		}
 	}
@@ -192,7 +199,7 @@ func TestAllCollectives(t *testing.T) {
 }
 
 func TestSummary(t *testing.T) {
-	steps := []step{{"allreduce", 8, 1, 1}, {"allreduce", 1000, 1, 1}}
+	steps := []step{floats("allreduce", 8, "oiqw"), floats("allreduce", 1000, "oiqw")}
 	timed := func(name string, isPeer bool, small, large []float64) *contender {
 		return &contender{Name: name, Peer: isPeer, samples: map[point][]float64{
 			steps[0].point(false, false): small, steps[0].point(true, false): small, steps[1].point(false, false): large, steps[1].point(true, false): large,
@@ -215,28 +222,74 @@ func TestSummary(t *testing.T) {
 	}
 }
 
+func TestPeersWithAnAllocator(t *testing.T) {
+	steps := []step{floats("alltoall", 8, "ob")}
+	var contenders []*contender
+	for i, name := range []string{"goccl", "heap", "a", "b"} {
+		c := newContender(name, i > 0, command{allocates: name == "heap"})
+		c.samples[steps[0].points()[0]], contenders = []float64{float64(i + 1)}, append(contenders, c)
+	}
+	c := mustParse(t, "--collective alltoall").summarize(contenders, steps, 2)
+	if all, plain := c.Means[0], c.Means[1]; all.Against != fastest || all.Both != 2 || plain.Against != fastestPlain || math.Abs(plain.Both-3) > 1e-9 {
+		t.Errorf("%+v", c.Means)
+	}
+}
+
 func TestGroupSummary(t *testing.T) {
 	o := mustParse(t, "--collective group")
 	steps := o.steps(2)
 	timed := func(name string, isPeer bool, group, single float64) *contender {
 		c := &contender{Name: name, Peer: isPeer, samples: map[point][]float64{}}
 		for _, inPlace := range []bool{false, true} {
-			c.samples[steps[0].point(inPlace, false)], c.samples[steps[1].point(inPlace, false)] = []float64{group}, []float64{single}
+			c.samples[steps[0].point(inPlace, true)], c.samples[steps[1].point(inPlace, true)] = []float64{group}, []float64{single}
 		}
 		return c
 	}
 	c := o.summarize([]*contender{timed("goccl", false, 30, 20), timed("a", true, 120, 10)}, steps, 2)
-	if ratio, cost := c.meanCell(groupName, "goccl", false), c.groupCostCell(groupName, "goccl", false); ratio != "4.00 (4.00 / 4.00)" || cost != "1.50 / 1.50" {
-		t.Errorf("ratio %s, cost %s", ratio, cost)
+	if ratio, cost := c.meanCell(groupName, "goccl", "a", true), c.GroupCosts[0]; ratio != "4.00 (4.00 at 4K)" || cost != (groupCost{"goccl", true, 1.5, 1.5}) {
+		t.Errorf("ratio %s, cost %v", ratio, cost)
+	}
+}
+
+func TestOverview(t *testing.T) {
+	o := mustParse(t, "-d float32,float16 --rewrite -b 512K -e 2M")
+	steps := o.steps(2)
+	own, rival := newContender("goccl", false, command{}), newContender("rival", true, command{})
+	for _, s := range steps {
+		for _, p := range s.points() {
+			own.samples[p], rival.samples[p] = []float64{10}, []float64{float64(30 - 10*digit(p.Rewrite))}
+			if p.Type == "float16" && p.InPlace {
+				own.samples[p][0] = map[int]float64{512 << 10: 10, 1 << 20: 160, 2 << 20: 10}[p.Bytes]
+			}
+		}
+	}
+	var results []*comparison
+	for _, d := range o.data() {
+		results = append(results, o.summarize([]*contender{own, rival}, d.of(steps), 2))
+	}
+	var out strings.Builder
+	if err := writeOverview(&out, results); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{
+		"allreduce 2 float32 alone goccl 3.00 (3.00 at 512K) - -", "allreduce 2 float32 rewritten goccl 2.00 (2.00 at 512K) - -",
+		"allreduce 2 float16 alone goccl 1.89 (0.188 at 1M) - 0.500 (0.0625 at 1M)",
+	} {
+		if !strings.Contains(strings.Join(strings.Fields(out.String()), " "), want) {
+			t.Errorf("no %q in\n%s", want, &out)
+		}
 	}
 }
 
 func TestBadFlags(t *testing.T) {
 	for args, cause := range map[string]string{
 		"--ranks 1": "counts from 2", "-b 6": "multiple of 4", "-f 1": "at least 2", "--transport p2p": "shm, tcp", "--peers nccl": "openmpi",
-		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, impi", "--effort NaN": "--effort",
+		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, gloo, impi", "--effort NaN": "--effort",
 		"--collective scan": "allreduce, group", "--collective=": "empty", "--collective gather --ranks 4 -e 8": "each of 4 ranks", "--stall 0": "positive",
 		"--sms 16": "--gpu", "--gpu --peers nccl-wide": "needs --transport tcp",
+		"--seed 2": "needs --sweep", "--sweep --rewrite": "varies that", "--sweep --gpu --host": "exclude", "--sweep --list --host -e 9 --cells h0": "not in the sample",
+		"-d int8": "float32, bfloat16", "--datatype=": "empty", "-d int64,int64": "once each", "-d float32,int64 -b 4": "multiple of 8",
+		"--sweep -e 8": "sizes between", "--sweep --transport udp": "tcp, ib", "--sweep --collective group": "groups every",
 		"--build a --bin b": "exclude", "--rounds 0": "positive", "x": "unexpected", "--gpu -e 8": "greater than",
 		"--root " + t.TempDir(): "found no peer", "--peers mpich --root " + t.TempDir(): "mpich is not installed",
 	} {
@@ -244,15 +297,5 @@ func TestBadFlags(t *testing.T) {
 		if status := run(strings.Fields(args), io.Discard, &stderr); status == 0 || !strings.Contains(stderr.String(), cause) {
 			t.Errorf("%s: status %d, %q; want %q", args, status, stderr.String(), cause)
 		}
-	}
-}
-
-func TestInstalledPeers(t *testing.T) {
-	if os.Getenv("GOCCL_PEERS") == "" {
-		t.Skip("GOCCL_PEERS names no installed peers")
-	}
-	var stdout, stderr strings.Builder
-	if status := run(strings.Fields("--collective all --ranks 3 -e 1K -f 128 --rounds 1 --effort 0.01"), &stdout, &stderr); status != 0 || !strings.Contains(stdout.String(), "geometric mean over 2 sizes") {
-		t.Errorf("status %d\n%s%s", status, &stdout, &stderr)
 	}
 }

@@ -19,7 +19,7 @@ import (
 func (o *options) compare(ctx context.Context, peers []peer, stdout, log io.Writer) error {
 	var failures error
 	results := []*comparison{}
-	if err := o.save(results); err != nil {
+	if err := save(o.jsonPath, results); err != nil {
 		return err
 	}
 	for _, ranks := range o.ranks {
@@ -31,33 +31,42 @@ func (o *options) compare(ctx context.Context, peers []peer, stdout, log io.Writ
 		if err != nil {
 			return err
 		}
-		o.runRounds(ctx, contenders, steps, log)
+		for round := range o.rounds {
+			o.runRound(ctx, round, contenders, func(*contender) []step { return steps }, log)
+		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		result := o.summarize(contenders, steps, ranks)
-		results = append(results, result)
-		if err := cmp.Or(result.write(stdout), o.save(results)); err != nil {
-			return err
+		for _, d := range o.data() {
+			result := o.summarize(contenders, d.of(steps), ranks)
+			results = append(results, result)
+			if err := cmp.Or(result.write(stdout), save(o.jsonPath, results)); err != nil {
+				return err
+			}
 		}
 		for _, c := range contenders {
-			for _, name := range slices.Sorted(maps.Keys(c.Failures)) {
-				failures = errors.Join(failures, fmt.Errorf("%s failed at %s with %d ranks: %s", c.Name, name, ranks, c.Failures[name]))
-			}
+			failures = errors.Join(failures, c.failures(ranks))
 		}
 	}
 	return errors.Join(writeOverview(stdout, results), failures)
 }
 
-func (o *options) save(results []*comparison) error {
-	if o.jsonPath == "" {
+func (c *contender) failures(ranks int) (all error) {
+	for _, name := range slices.Sorted(maps.Keys(c.Failures)) {
+		all = errors.Join(all, fmt.Errorf("%s failed at %s with %d ranks: %s", c.Name, name, ranks, c.Failures[name]))
+	}
+	return all
+}
+
+func save[T any](path string, results T) error {
+	if path == "" {
 		return nil
 	}
-	text, err := json.MarshalIndent(results, "", " ")
+	text, err := json.Marshal(results)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(o.jsonPath, append(text, '\n'), 0o666)
+	return os.WriteFile(path, append(text, '\n'), 0o666)
 }
 
 func (o *options) fits(steps []step, ranks int) error {
@@ -72,39 +81,36 @@ func (o *options) contenders(peers []peer, ranks int) ([]*contender, error) {
 	if err != nil {
 		return nil, err
 	}
-	var all []*contender
-	add := func(name string, isPeer bool, c command) {
-		all = append(all, &contender{
-			Name: name, Peer: isPeer, Command: c.argv, Env: c.env, Failures: map[string]string{},
-			copies: max(c.copies, 1), samples: map[point][]float64{}, rates: map[string]float64{},
-		})
-	}
 	own := setting{options: o, driver: self, size: ranks}
-	add("goccl", false, goccl(own, false))
+	all := []*contender{newContender("goccl", false, goccl(own, false))}
 	if !o.gpu || o.alloc {
-		add("goccl-alloc", false, goccl(own, true))
+		all = append(all, newContender("goccl-alloc", false, goccl(own, true)))
 	}
 	for _, p := range peers {
-		add(p.name, true, p.command(setting{o, o.prefixes[p.prefix], o.driver(p), ranks}))
+		all = append(all, o.peerContender(p, ranks))
 	}
 	return all, nil
 }
 
-// runRounds starts each round one contender later, so that none always follows the same other.
+func (o *options) peerContender(p peer, ranks int) *contender {
+	return newContender(p.name, true, p.command(setting{o, o.prefixes[p.prefix], o.driver(p), ranks}))
+}
+
+// runRound starts each round one contender later, so that none always follows the same other.
 // One that fails at a collective is started again for those after it.
-func (o *options) runRounds(ctx context.Context, contenders []*contender, steps []step, log io.Writer) {
-	for round := range o.rounds {
-		for i := range contenders {
-			c := contenders[(round+i)%len(contenders)]
-			left := slices.DeleteFunc(slices.Clone(steps), func(s step) bool { return c.Failures[s.collective] != "" })
-			for len(left) > 0 && ctx.Err() == nil {
-				start, outcome := time.Now(), ""
-				var err error
-				if left, err = c.run(ctx, o, left, log); err != nil {
-					outcome = err.Error()
-				}
-				fmt.Fprintf(log, "round %d of %d: %s, %.1f s %s\n", round+1, o.rounds, c.Name, time.Since(start).Seconds(), outcome)
+func (o *options) runRound(ctx context.Context, round int, contenders []*contender, steps func(*contender) []step, log io.Writer) {
+	for i := range contenders {
+		c := contenders[(round+i)%len(contenders)]
+		left := slices.DeleteFunc(slices.Clone(steps(c)), func(s step) bool {
+			return c.Failures[s.collective] != "" || c.lacks[s.points()[0]] != ""
+		})
+		for len(left) > 0 && ctx.Err() == nil {
+			start, outcome := time.Now(), ""
+			var err error
+			if left, err = c.run(ctx, o, left, log); err != nil {
+				outcome = err.Error()
 			}
+			fmt.Fprintf(log, "round %d of %d: %s, %.1f s %s\n", round+1, o.rounds, c.Name, time.Since(start).Seconds(), outcome)
 		}
 	}
 }

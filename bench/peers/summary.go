@@ -5,8 +5,11 @@ import (
 	"slices"
 )
 
-// fastest stands for whichever peer is quickest in a row.
-const fastest = "fastest peer"
+// These stand for whichever peer is quickest in a row: of all, and of those without an allocator of their own.
+const (
+	fastest      = "fastest peer"
+	fastestPlain = "fastest on ordinary memory"
+)
 
 // A comparison is the results for one rank count.
 type comparison struct {
@@ -14,6 +17,7 @@ type comparison struct {
 	Ranks       int          `json:"ranks"`
 	Processes   bool         `json:"processes"`
 	Transport   string       `json:"transport"`
+	Type        string       `json:"type"`
 	Rewrite     bool         `json:"rewrite"`
 	SMs         int          `json:"multiprocessors,omitempty"` // that a rank is held to
 	Rounds      int          `json:"rounds"`
@@ -31,8 +35,10 @@ type row struct {
 	point
 	Iterations int                  `json:"iterations"`
 	Samples    map[string][]float64 `json:"samples_us"`
-	Medians    map[string]float64   `json:"median_us"` // also for the fastest peer
+	Medians    map[string]float64   `json:"median_us"` // also for the fastest peers
 	Ratios     map[string]float64   `json:"ratio"`     // the fastest peer's time over goccl's
+	Lacks      map[string]string    `json:"no_equivalent,omitempty"`
+	Choices    map[string]*choice   `json:"choice,omitempty"`
 }
 
 // A pair is the rows of one size. The second is zero for a collective that is never in place.
@@ -49,6 +55,8 @@ type mean struct {
 	OutOfPlace float64 `json:"out_of_place"`
 	InPlace    float64 `json:"in_place,omitempty"`
 	Both       float64 `json:"both"`
+	Least      float64 `json:"least"` // of any size and placement
+	LeastAt    int     `json:"least_at_bytes"`
 }
 
 // A groupCost is a library's time for the group over its time for one AllReduce of as many bytes.
@@ -59,10 +67,11 @@ type groupCost struct {
 	InPlace    float64 `json:"in_place"`
 }
 
+// summarize takes steps of one type and treatment of the input.
 func (o *options) summarize(contenders []*contender, steps []step, ranks int) *comparison {
 	c := &comparison{
-		Memory: "host", Ranks: ranks, Processes: !o.gpu || o.procs, Transport: o.transport,
-		Rewrite: o.rewrite, SMs: o.sms, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
+		Memory: "host", Ranks: ranks, Processes: o.procs, Type: steps[0].typ.String(), Transport: o.transport,
+		Rewrite: steps[0].has(flagRewrite), SMs: o.sms, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
 	}
 	if o.gpu {
 		c.Memory = "device"
@@ -83,7 +92,7 @@ func (o *options) summarize(contenders []*contender, steps []step, ranks int) *c
 
 func (c *comparison) waitingModes() []bool {
 	if c.Memory == "host" {
-		return []bool{false}
+		return []bool{true}
 	}
 	return []bool{false, true}
 }
@@ -109,7 +118,7 @@ func (c *comparison) addMeans(collective string, waited bool) {
 		pairs = pairs[:1]
 	}
 	for _, own := range c.names(false) {
-		for _, against := range append([]string{fastest}, c.names(true)...) {
+		for _, against := range c.rivals() {
 			if m := newMean(pairs, own, against); m.Sizes > 0 {
 				c.Means = append(c.Means, m)
 			}
@@ -137,15 +146,36 @@ func (c *comparison) names(peers bool) []string {
 	return names
 }
 
+// rivals returns the peers, after those stand-ins for the fastest that say something more.
+func (c *comparison) rivals() (names []string) {
+	peers := c.names(true)
+	plain := len(slices.DeleteFunc(slices.Clone(c.Contenders), func(c *contender) bool { return !c.Peer || c.Allocates }))
+	if len(peers) > 1 {
+		names = append(names, fastest)
+	}
+	if plain > 1 && plain < len(peers) {
+		names = append(names, fastestPlain)
+	}
+	return append(names, peers...)
+}
+
 func newRow(contenders []*contender, p point, iterations int) row {
-	r := row{p, iterations, map[string][]float64{}, map[string]float64{}, map[string]float64{}}
+	r := row{p, iterations, map[string][]float64{}, map[string]float64{}, map[string]float64{}, map[string]string{}, map[string]*choice{}}
 	for _, c := range contenders {
+		if why := c.lacks[p]; why != "" {
+			r.Lacks[c.Name] = why
+		}
 		if len(c.samples[p]) == 0 {
 			continue
 		}
+		if c.algorithms[p] != "" {
+			r.Choices[c.Name] = newChoice(c, p)
+		}
 		r.Samples[c.Name], r.Medians[c.Name] = c.samples[p], median(c.samples[p])
-		if best, known := r.Medians[fastest]; c.Peer && (!known || r.Medians[c.Name] < best) {
-			r.Medians[fastest] = r.Medians[c.Name]
+		for title, competes := range map[string]bool{fastest: c.Peer, fastestPlain: c.Peer && !c.Allocates} {
+			if best, known := r.Medians[title]; competes && (!known || r.Medians[c.Name] < best) {
+				r.Medians[title] = r.Medians[c.Name]
+			}
 		}
 	}
 	for _, c := range contenders {
@@ -174,6 +204,12 @@ func newMean(pairs []pair, of, against string) mean {
 		in, haveIn := p.in.ratio(of, against)
 		if haveOut && haveIn == p.in.InPlace {
 			m.Sizes, outLogs, inLogs = m.Sizes+1, outLogs+math.Log(out), inLogs+math.Log(in)
+			if haveIn {
+				out = min(out, in)
+			}
+			if m.Sizes == 1 || out < m.Least {
+				m.Least, m.LeastAt = out, p.out.Bytes
+			}
 		}
 	}
 	m.Partial, m.OutOfPlace = m.Sizes < len(pairs), math.Exp(outLogs/float64(m.Sizes))

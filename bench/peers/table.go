@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -22,9 +23,9 @@ func (c *comparison) write(out io.Writer) error {
 	if c.Rewrite {
 		input = "rewritten before each call"
 	}
-	fmt.Fprintf(w, "# float32, %s memory, %d %s, %s, input %s\n", c.Memory, c.Ranks, ranks, c.Transport, input)
+	fmt.Fprintf(w, "# %s, %s memory, %d %s, %s, input %s\n", c.Type, c.Memory, c.Ranks, ranks, c.Transport, input)
 	fmt.Fprintf(w, "# Microseconds per call or group on the slowest rank: medians of %d rounds x %d batches, out of place / in place.\n", c.Rounds, c.Batches)
-	fmt.Fprintln(w, "# A ratio is the peer's time over goccl's: above 1, goccl is faster.")
+	fmt.Fprintln(w, "# A ratio is the peer's time over goccl's: above 1, goccl is faster. After a mean comes the least ratio, and its size.")
 	if c.SMs > 0 {
 		fmt.Fprintf(w, "# Each rank is held to %d thread blocks, and so to as many multiprocessors.\n", c.SMs)
 	}
@@ -88,24 +89,43 @@ func (c *comparison) writeTable(w io.Writer, collective string, waited bool) {
 // writeFigures writes what is worked out from a table.
 func (c *comparison) writeFigures(w io.Writer, collective string, waited bool) {
 	for _, m := range c.Means {
-		if m.Collective == collective && m.Waited == waited && (m.Against != fastest || len(c.names(true)) > 1) {
-			fmt.Fprintf(w, "geometric mean over %d sizes, %s against %s: %v\n", m.Sizes, m.Of, m.Against, m)
+		if m.Collective == collective && m.Waited == waited {
+			fmt.Fprintf(w, "geometric mean over %d sizes, %s against %s: %v\n", m.Sizes, m.Of, m.Against, m.byPlacement())
 		}
 	}
-	if !waited {
+	if waited == c.waitingModes()[0] {
 		c.writeFloors(w, collective)
+	}
+	if pairs := c.pairs(collective, waited); len(pairs[0].out.Lacks) > 0 {
+		fmt.Fprintln(w, "no equivalent:", pairs[0].out.lacking())
+	}
+	for _, name := range c.names(false) {
+		c.writeChoices(w, collective, name, waited)
 	}
 }
 
 func (m mean) String() string {
-	text := figure(m.Both)
-	if m.InPlace > 0 {
-		text += fmt.Sprintf(" (%s / %s)", figure(m.OutOfPlace), figure(m.InPlace))
-	}
+	partial := ""
 	if m.Partial {
-		text += "*"
+		partial = "*"
 	}
-	return text
+	return fmt.Sprintf("%s%s (%s at %v)", figure(m.Both), partial, figure(m.Least), size.Bytes(m.LeastAt))
+}
+
+func (m mean) byPlacement() string {
+	if m.InPlace == 0 {
+		return m.String()
+	}
+	return fmt.Sprintf("%v, by placement %s / %s", m, figure(m.OutOfPlace), figure(m.InPlace))
+}
+
+// lacking says which peers cannot run a row, and why.
+func (r row) lacking() string {
+	var reasons []string
+	for _, name := range slices.Sorted(maps.Keys(r.Lacks)) {
+		reasons = append(reasons, name+" "+r.Lacks[name])
+	}
+	return strings.Join(reasons, "; ")
 }
 
 // figure gives at least three significant digits, or a dash for a missing value.

@@ -91,6 +91,10 @@ type Case struct {
 	Offset     int // elements before the first window
 	Calls      int // in a group; 0 is as 1
 	InPlace    bool
+	// Queued, on the host, gives the calls to the background queue one by one, and then waits for them.
+	Queued bool
+	// Blocking, on a device, uses the blocking methods and not the rank's stream.
+	Blocking bool
 }
 
 // Bytes returns the size of a window.

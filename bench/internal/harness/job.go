@@ -20,12 +20,15 @@ type Job struct {
 	Mappable bool  // buffers come from comm.Alloc or comm.AllocDevice
 	Register bool  // buffers are given to comm.Register
 	Bytes    int   // of each rank's input and of its output
+	// Variants are settings, as NAME=value. Each rank gets a further communicator with each: see [Rank.Use].
+	Variants []string
 }
 
 // A Rank is a communicator with its buffers. One goroutine uses it.
 type Rank struct {
 	*comm.Comm
-	gpu      *gpu // nil for host memory
+	comms    []*comm.Comm // the usual one, and one for each variant
+	gpu      *gpu         // nil for host memory
 	src, dst memory
 	bytes    int
 	notes    memory // for Share
@@ -67,17 +70,9 @@ func (j Job) Fits(processes int) error {
 // Run joins the launcher's job, if any, and calls work for each rank of this
 // process on a goroutine of its own. It returns the first error.
 func (j Job) Run(ctx context.Context, work func(context.Context, *Rank) error) (err error) {
-	var options []comm.Option
-	if len(j.Devices) > 0 {
-		options = append(options, comm.WithDevices(j.Devices...))
-	}
-	comms, err := comm.InitLocal(ctx, j.Ranks, options...)
-	if err != nil {
-		return err
-	}
-	ranks := make([]*Rank, len(comms))
-	for i, c := range comms {
-		ranks[i] = &Rank{Comm: c, bytes: j.Bytes, tile: make([]byte, tileBytes)}
+	ranks := make([]*Rank, j.Ranks)
+	for i := range ranks {
+		ranks[i] = &Rank{bytes: j.Bytes, tile: make([]byte, tileBytes)}
 	}
 	each := func(step func(ctx context.Context, i int, r *Rank) error) error {
 		group, ctx := errgroup.WithContext(ctx)
@@ -88,11 +83,13 @@ func (j Job) Run(ctx context.Context, work func(context.Context, *Rank) error) (
 	}
 	// Allocating and freeing can block behind another rank's waiting kernel,
 	// so each is a phase in which no rank of this process is in a call.
-	err = each(func(_ context.Context, i int, r *Rank) error { return j.equip(r, i) })
+	if err = j.join(ctx, ranks); err == nil {
+		err = each(func(_ context.Context, i int, r *Rank) error { return j.equip(r, i) })
+	}
 	if err == nil {
 		err = each(func(ctx context.Context, _ int, r *Rank) error { return r.run(ctx, work) })
 	}
-	closeErr := each(func(_ context.Context, _ int, r *Rank) error { return r.Close() })
+	closeErr := each(func(_ context.Context, _ int, r *Rank) error { return r.closeAll() })
 	releaseErr := each(func(_ context.Context, _ int, r *Rank) error { return r.release() })
 	return cmp.Or(err, closeErr, releaseErr)
 }

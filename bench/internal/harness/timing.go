@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/goccl/goccl/comm"
@@ -209,11 +210,18 @@ func (l *loop) repeat(ctx context.Context, iterations int) (err error) {
 				return err
 			}
 		}
+		if l.Blocking && l.Rewrite { // such a call does not follow the stream
+			if err := l.drain(); err != nil {
+				return err
+			}
+		}
 		switch {
-		case l.gpu != nil:
+		case l.gpu != nil && !l.Blocking:
 			if err = l.gpu.queue.Enqueue(ctx, t.calls...); err == nil && l.Wait {
 				err = l.finish(ctx)
 			}
+		case l.Queued:
+			err = l.queueEach(ctx, t.calls)
 		case l.blocking != nil:
 			err = l.blocking(ctx, l.Comm, &t.args)
 		default:
@@ -227,4 +235,14 @@ func (l *loop) repeat(ctx context.Context, iterations int) (err error) {
 		}
 	}
 	return nil
+}
+
+func (l *loop) queueEach(ctx context.Context, calls []comm.Call) error {
+	queue := l.Queue()
+	for call := range slices.Chunk(calls, len(calls)/l.calls()) {
+		if err := queue.Enqueue(ctx, call...); err != nil {
+			return errors.Join(err, queue.Wait(ctx))
+		}
+	}
+	return queue.Wait(ctx)
 }

@@ -30,7 +30,7 @@ static struct options options;
 struct gpu {
 	ncclComm_t comm;
 	cudaStream_t stream;
-	float *loaded; // TILE_BYTES, pinned
+	char *loaded; // TILE_BYTES, pinned
 	long barriers;
 };
 
@@ -45,7 +45,8 @@ static void check_nccl(ncclResult_t result, const char *call) {
 }
 
 static void run_call(struct rank *r, const struct call *c) {
-	const ncclDataType_t type = ncclFloat32;
+	static const ncclDataType_t types[TYPES] = {[FLOAT32] = ncclFloat32, [BFLOAT16] = ncclBfloat16, [FLOAT16] = ncclFloat16, [INT64] = ncclInt64};
+	const ncclDataType_t type = types[c->type];
 	ncclComm_t comm = gpu(r)->comm;
 	cudaStream_t stream = gpu(r)->stream;
 	switch (c->collective) {
@@ -67,6 +68,8 @@ static void run_call(struct rank *r, const struct call *c) {
 	}
 }
 
+const char *lacks(struct rank *r, const struct step *s) { return NULL; }
+
 void run_group(struct rank *r, const struct call *calls, int count) {
 	if (count > 1) NCCL(ncclGroupStart());
 	for (int i = 0; i < count; i++) run_call(r, &calls[i]);
@@ -85,7 +88,7 @@ void store(struct rank *r, char *buffer, const void *host, size_t bytes) {
 	finish(r);
 }
 
-const float *load(struct rank *r, const char *buffer, size_t bytes) {
+const char *load(struct rank *r, const char *buffer, size_t bytes) {
 	CUDA(cudaMemcpyAsync(gpu(r)->loaded, buffer, bytes, cudaMemcpyDeviceToHost, gpu(r)->stream));
 	finish(r);
 	return gpu(r)->loaded;

@@ -9,11 +9,13 @@
 
 static bool fault(const char *name) { return strcmp(getenv("FAULT"), name) == 0; }
 
+const char *lacks(struct rank *r, const struct step *s) { return s->type == BFLOAT16 ? "no bfloat16" : NULL; }
+
 void run_group(struct rank *r, const struct call *calls, int count) {
 	for (const struct call *c = calls; c < calls + count; c++) {
 		bool faulty = c->count > 2 && c->collective == ALL_REDUCE;
 		if (faulty && fault("hang")) pause();
-		memmove(c->dst, c->src, (c->count - (faulty && fault("short"))) * sizeof(float));
+		memmove(c->dst, c->src, (c->count - (faulty && fault("short"))) * type_size(c->type));
 		if (faulty && fault("input") && !c->in_place) c->src[0] ^= 1;
 	}
 }
@@ -22,7 +24,7 @@ void set_bytes(struct rank *r, char *buffer, int byte, size_t bytes) { memset(bu
 void rewrite(struct rank *r, char *buffer, int byte, size_t bytes) { memset(buffer, byte, bytes); }
 void finish(struct rank *r) {}
 void store(struct rank *r, char *buffer, const void *host, size_t bytes) { memcpy(buffer, host, bytes); }
-const float *load(struct rank *r, const char *buffer, size_t bytes) { return (const float *)buffer; }
+const char *load(struct rank *r, const char *buffer, size_t bytes) { return buffer; }
 void barrier(struct rank *r) {}
 double greatest(struct rank *r, double value) { return value; }
 
