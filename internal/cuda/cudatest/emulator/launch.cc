@@ -45,11 +45,12 @@ enum { kAtLeast = 0, kAnyBit = 2 };
 auto& modules = *new std::map<Handle, Device*>;
 auto& functions = *new std::map<Handle, Function>;
 
-// The kernels are linked into this library.
+// The kernels are linked into this library, or into that of AddKernels, which depends on it.
 Kernel find_kernel(const char* name) {
   Dl_info self;
   dladdr(&state, &self);
-  return reinterpret_cast<Kernel>(dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name));
+  const char* more = getenv("GOCCL_TEST_KERNELS");
+  return reinterpret_cast<Kernel>(dlsym(dlopen(more ? more : self.dli_fname, RTLD_NOW), name));
 }
 
 bool is_valid(const MemoryOp& op) {
