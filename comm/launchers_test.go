@@ -3,9 +3,9 @@
 package comm_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -75,41 +75,16 @@ func TestUnderTorchrun(t *testing.T) {
 	}
 }
 
-// slurmConf needs no accounting or cgroups, and keeps all state inside the lab.
-const slurmConf = `ClusterName=lab
-SlurmctldHost=host0(10.77.0.1)
-AuthType=auth/munge
-AuthInfo=socket=/run/munge.socket
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-MailProg=/bin/true
-SlurmdParameters=config_overrides
-StateSaveLocation=/run/slurm-state
-SlurmdSpoolDir=/run/slurm-%n
-SlurmdPidFile=/run/slurmd-%n.pid
-SlurmctldPidFile=/run/slurmctld.pid
-NodeName=host[0-1] NodeAddr=10.77.0.[1-2] CPUs=4
-PartitionName=all Nodes=ALL Default=YES State=UP
-`
-
 func TestUnderSlurm(t *testing.T) {
-	if _, err := exec.LookPath("slurmctld"); err != nil || os.Geteuid() != 0 {
-		t.Skip("needs root, slurmctld, slurmd, srun and munged")
-	}
-	l, env := newLab(t, 2), "SLURM_CONF=/run/slurm.conf HOME=/run "
-	// The plugin for cgroup v1 is the one that starts without touching the machine's cgroups.
-	l.on("echo '"+slurmConf+"' >/run/slurm.conf; echo CgroupPlugin=cgroup/v1 >/run/cgroup.conf; mkdir /run/slurm-host0 /run/slurm-host1", l.Switch)
-	l.on(`umask 077; head -c 64 /dev/urandom >/run/munge.key
-		munged --force --key-file /run/munge.key --socket /run/munge.socket --pid-file /run/munge.pid \
-			--log-file /run/munge.log --seed-file /run/munge.seed`, l.Switch)
-	daemons := []*process{l.start(l.Hosts[0], env, "slurmctld", "-D")}
-	for _, h := range l.Hosts {
-		daemons = append(daemons, l.start(h, env, "slurmd", "-D"))
+	l, env := newLab(t, 2), netlab.SlurmEnv+" HOME=/run "
+	if err := l.StartSlurm(l.ctx); errors.Is(err, netlab.ErrNoSlurm) {
+		t.Skip(err)
+	} else if err != nil {
+		t.Fatal(err)
 	}
 	defer func() {
 		if t.Failed() {
-			t.Log(daemons)
+			t.Log(l.Switch.Run(l.ctx, "cat /run/slurm.log"))
 		}
 	}()
 	run := func(more, args string) *process {
