@@ -210,7 +210,7 @@ func (c *Comm) start(forHost *planner.Job) {
 	c.engines.Name, c.engines.JobRank, c.engines.Spares = c.plane.Name(), c.plane.JobRank, &c.family.spares
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Chooser = &transport.Chooser{
-		Transports: []transport.Transport{p2p.Transport{}, shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
+		Transports: []transport.Transport{p2p.New(c.config, c.log), shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
 	}
 	c.engines.Pair = func(peer int, topic string) *transport.Pair {
 		other := &c.job.Members[peer]

@@ -9,6 +9,7 @@ import (
 	"io"
 	"log/slog"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/goccl/goccl/internal/config"
@@ -18,6 +19,9 @@ import (
 // ErrNotApplicable is wrapped by a transport that the pair's hints rule out.
 // Passing over it is no downgrade.
 var ErrNotApplicable = errors.New("not applicable")
+
+// ErrStrict is wrapped by the error that takes the place of a warning of a slower way.
+var ErrStrict = errors.New("GOCCL_STRICT=1 forbids a downgrade")
 
 // NotApplicable returns an error that wraps ErrNotApplicable and reads as why.
 func NotApplicable(why string) error { return notApplicable(why) }
@@ -39,6 +43,20 @@ type Chooser struct {
 	Transports []Transport // best first
 	Config     *config.Config
 	Log        *slog.Logger
+
+	warned sync.Map // by downgrade, since a pair has several links
+}
+
+type downgrade struct {
+	peer   int
+	memory string
+	to     config.Transports
+}
+
+// stance is what one end's settings and hardware say, before any transport is tried.
+type stance struct {
+	Bans   map[config.Transports]string
+	Strict bool
 }
 
 // Host returns a proven link for host memory.
@@ -59,8 +77,9 @@ func (c *Chooser) Host(ctx context.Context, p *Pair, slotBytes int) (Link, confi
 func (c *Chooser) Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*DeviceLink, config.Transports, error) {
 	return choose(ctx, c, p, "device", func(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
 		link, err := t.Device(ctx, p, spec)
-		// A relay has proven its own way, with a pattern in both directions.
-		if err == nil && link.Wake == nil {
+		// A relay has proven its own way, with a pattern in both directions. What is left
+		// is one GPU's own memory or the host's, where a copy crosses to no other device.
+		if err == nil && link.Wake == nil && !link.Proven {
 			if err := proveDevice(ctx, p, link, spec); err != nil {
 				return nil, errors.Join(err, link.Close())
 			}
@@ -74,7 +93,7 @@ type dialer[L io.Closer] func(context.Context, Transport, *Pair) (L, error)
 func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string, dial dialer[L]) (L, config.Transports, error) {
 	var none L
 	// This also waits, for as long as ctx allows, until the peer is present.
-	bans, err := Swap(ctx, p, c.bans(p.Rank))
+	theirs, err := Swap(ctx, p, stance{c.bans(p.Rank), c.Config.Strict})
 	if err != nil {
 		return none, 0, err
 	}
@@ -82,7 +101,7 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 	for _, t := range c.Transports {
 		ban := c.whyNot(t)
 		if ban == "" {
-			ban = bans[t.Kind()]
+			ban = theirs.Bans[t.Kind()]
 		}
 		if ban != "" {
 			reasons = append(reasons, fmt.Sprintf("%v: ruled out by %s", t.Kind(), ban))
@@ -97,9 +116,14 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 			return link, t.Kind(), nil
 		}
 		reasons = append(reasons, fmt.Sprintf("%v: %s", t.Kind(), oneLine(failure)))
-		if !errors.Is(failure, ErrNotApplicable) {
-			downgrades = append(downgrades, reasons[len(reasons)-1])
+		if errors.Is(failure, ErrNotApplicable) {
+			continue
 		}
+		if c.Config.Strict || theirs.Strict {
+			return none, 0, fmt.Errorf("%v cannot carry %s memory between ranks %d and %d, and %w: %s",
+				t.Kind(), memory, p.Rank, p.Peer, ErrStrict, oneLine(failure))
+		}
+		downgrades = append(downgrades, reasons[len(reasons)-1])
 	}
 	return none, 0, fmt.Errorf("no transport can carry %s memory between ranks %d and %d (%s)",
 		memory, p.Rank, p.Peer, strings.Join(reasons, "; "))
@@ -132,7 +156,10 @@ func (c *Chooser) announce(p *Pair, memory string, kind config.Transports, downg
 		via = "P2P/IPC"
 	}
 	c.Log.Info(fmt.Sprintf("%d -> %d via %s", p.Rank, p.Peer, via), "memory", memory)
-	if len(downgrades) > 0 && p.Leads() {
+	if len(downgrades) == 0 || !p.Leads() {
+		return
+	}
+	if _, again := c.warned.LoadOrStore(downgrade{p.Peer, memory, kind}, true); !again {
 		c.Log.Warn(fmt.Sprintf("ranks %d and %d fall back to %v, which is slower", p.Rank, p.Peer, kind),
 			"memory", memory, "cause", strings.Join(downgrades, "; "))
 	}

@@ -17,6 +17,8 @@ type DeviceSpec struct {
 	// Stream is idle, and serves copies during set-up.
 	Stream   cuda.Stream
 	Geometry gpu.Geometry
+	// Transfer is gpu.TransferKernel, if it is loaded.
+	Transfer cuda.Function
 	// Arena supplies inboxes in device memory.
 	Arena *devmem.Arena
 	// Gated asks for gates as well as inboxes.
@@ -36,6 +38,8 @@ type DeviceSpec struct {
 type DeviceLink struct {
 	In, Out cuda.Ptr
 	Flags   uint32 // of gpu.Link
+	// Proven says that kernels have already crossed between the two GPUs.
+	Proven bool
 	// Our gates and the peer's, if the spec asked for them.
 	InGates, OutGates cuda.Ptr
 	Gates             *gpu.Gates // InGates, as the host sees them

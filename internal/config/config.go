@@ -23,6 +23,8 @@ type Config struct {
 	Protocols    [Collectives]Protocols  // never empty
 	Reproducible bool
 	Hierarchy    Hierarchy
+	Strict       bool // a downgrade is an error
+	InlineProbe  bool // P2P is proven without a child process
 
 	HostID string // replaces the host's identity if set
 	CommID string // host:port of rank 0, or ""
@@ -48,8 +50,9 @@ type Config struct {
 	Debug     slog.Level
 	DebugFile string // %h and %p not yet expanded
 
-	Given []Value  // the settings in force, secrets hidden
-	Notes []string // settings passed over, for the INFO log
+	Given   []Value  // the settings in force, secrets hidden
+	Notes   []string // settings passed over, for the INFO log
+	Unknown []string // names with our prefixes that are no settings
 
 	whyNot [len(transportNames)]string // by bit position
 }
@@ -125,7 +128,8 @@ func (c *Config) noteUnused(sources []source) {
 		}
 	}
 	slices.Sort(unused)
-	for _, name := range slices.Compact(unused) {
+	c.Unknown = slices.Compact(unused)
+	for _, name := range c.Unknown {
 		c.notef("%s is passed over: goccl has no such setting", name)
 	}
 }

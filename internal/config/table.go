@@ -70,6 +70,16 @@ var settings = []Setting{
 		apply: applyTransportList,
 	},
 	{
+		Name: "GOCCL_STRICT", Default: "0",
+		Doc:   "1 turns each warning of a [slower way](doctor.md#downgrades) into an error.",
+		apply: field(func(c *Config) *bool { return &c.Strict }, parseBool),
+	},
+	{
+		Name: "GOCCL_P2P_PROBE", Default: "`child`",
+		Doc:   "Where the [proof of a pair of GPUs](doctor.md#the-proof-of-p2p) runs. `inline` starts no process and is faster, but cannot end a kernel that is stuck.",
+		apply: field(func(c *Config) *bool { return &c.InlineProbe }, parseInlineProbe),
+	},
+	{
 		Name: "NCCL_P2P_LEVEL", Default: "by topology",
 		Doc:   "The longest path between GPUs that p2p may take: `" + strings.Join(pathTypes, "`, `") + "`, or NCCL's old numbers (0 LOC, 1 PIX, 2 PXB, 3 PHB, 4 and up SYS). `LOC` turns p2p off.",
 		apply: applyP2PLevel,

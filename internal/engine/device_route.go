@@ -100,7 +100,7 @@ func (d *Device) newLinkSet(g gpu.Geometry, maxLinks int) (*linkSet, error) {
 	d.onClose(arena.Close)
 	return &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
 		Device: d.GPU.Device, Stream: d.setUp, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
-		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) },
+		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) }, Transfer: d.GPU.functions[gpu.TransferKernel],
 	}}, nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"sync"
 
 	"github.com/goccl/goccl/kernels"
 )
@@ -28,14 +29,17 @@ var Source embed.FS
 //go:embed kernels.fatbin.gz
 var Packed []byte
 
-// Image returns a fat binary with machine code for sm_70 to sm_120, and PTX.
-func Image() ([]byte, error) {
+// Image returns a fat binary with machine code for sm_70 to sm_120, and PTX. It is
+// read-only, and is kept because each GPU and each probe of one loads it.
+func Image() ([]byte, error) { return unpack() }
+
+var unpack = sync.OnceValues(func() ([]byte, error) {
 	reader, err := gzip.NewReader(bytes.NewReader(Packed))
 	if err != nil {
 		return nil, err
 	}
 	return io.ReadAll(reader)
-}
+})
 
 // Threads is the size of a thread block.
 const Threads = 512

@@ -13,7 +13,7 @@ import (
 
 // Device implements transport.Transport. Each end maps the other's inbox for
 // itself, within a process too, so that neither depends on when the other closes.
-func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (*transport.DeviceLink, error) {
+func (t Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (*transport.DeviceLink, error) {
 	if !p.SameHost {
 		return nil, transport.NotApplicable("the ranks are on different hosts")
 	}
@@ -27,7 +27,7 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 		return nil, err
 	}
 	link := &transport.DeviceLink{Flags: gpu.Mapped}
-	if err := connect(ctx, p, spec, conn, link); err != nil {
+	if err := t.connect(ctx, p, spec, conn, link); err != nil {
 		return nil, errors.Join(err, conn.Close(), link.Close())
 	}
 	s := newSharer(spec.Device, conn, p.SameProcess)
@@ -36,13 +36,22 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 	return link, nil
 }
 
-func connect(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec, conn *transport.FileConn, link *transport.DeviceLink) error {
+func (t Transport) connect(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec, conn *transport.FileConn, link *transport.DeviceLink) (err error) {
+	peer := spec.Device
 	if p.SameProcess {
-		flags, err := enableAccess(ctx, p, spec.Device)
-		if err != nil {
+		if peer, err = peerDevice(ctx, p, spec.Device); err != nil {
 			return err
 		}
-		link.Flags |= flags
+		if link.Flags |= gpu.SameProcess; peer == spec.Device {
+			link.Flags |= gpu.SameDevice
+		}
+	}
+	if link.Proven, err = t.prove(ctx, p, spec, conn); err != nil {
+		return err
+	}
+	// This changes the way of the program's own copies too, so it awaits the proof.
+	if err := spec.Device.EnablePeer(peer); err != nil {
+		return err
 	}
 	if err := swapInboxes(ctx, spec, conn, link); err != nil || !spec.Gated {
 		return err
@@ -56,21 +65,21 @@ func connect(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec,
 	return err
 }
 
-func enableAccess(ctx context.Context, p *transport.Pair, d *cuda.Device) (flags uint32, err error) {
+// peerDevice returns the GPU of a peer in this process, if the driver lets d address it.
+func peerDevice(ctx context.Context, p *transport.Pair, d *cuda.Device) (*cuda.Device, error) {
 	ordinal, err := transport.Swap(ctx, p, d.Ordinal)
-	if err != nil || ordinal == d.Ordinal {
-		return gpu.SameProcess | gpu.SameDevice, err
+	if err != nil {
+		return nil, err
 	}
 	peer, err := cuda.Open(ordinal)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	if can, err := d.CanAccess(peer); err != nil {
-		return 0, err
-	} else if !can {
-		return 0, fmt.Errorf("the driver offers no peer access from GPU %d to GPU %d", d.Ordinal, ordinal)
+	can, err := d.CanAccess(peer)
+	if err == nil && !can {
+		err = fmt.Errorf("the driver offers no peer access from GPU %d to GPU %d", d.Ordinal, ordinal)
 	}
-	return gpu.SameProcess, d.EnablePeer(peer)
+	return peer, err
 }
 
 func swapInboxes(ctx context.Context, spec *transport.DeviceSpec, conn *transport.FileConn, link *transport.DeviceLink) error {

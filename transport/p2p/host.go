@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -16,7 +17,13 @@ import (
 )
 
 // Transport implements transport.Transport.
-type Transport struct{}
+type Transport struct {
+	inlineProbe bool
+	logger      *slog.Logger // may be nil
+}
+
+// New returns the transport for a rank. The zero value has the default settings and no log.
+func New(cfg *config.Config, log *slog.Logger) Transport { return Transport{cfg.InlineProbe, log} }
 
 // Kind implements transport.Transport.
 func (Transport) Kind() config.Transports { return config.P2P }

@@ -12,8 +12,20 @@
 //	GOCCL_TEST_MPS=1          report the Multi-Process Service
 //	GOCCL_TEST_P2P=deny       refuse access between devices, and every Import
 //	GOCCL_TEST_P2P=zeros      make Import succeed, but map unrelated memory
+//	GOCCL_TEST_P2P=f:pair,…   give pairs of devices a fault; see below
+//	GOCCL_TEST_EXCLUSIVE=pid  refuse a context to every other process
 //	GOCCL_TEST_LAUNCHES=file  list each launch's blocks in file, whose name gains the process id
 //	GOCCL_TEST_CACHE=dir      keep builds in dir, not in the temporary directory
+//
+// A pair is 0-2, or 0>2 for device 0's use of device 2's memory alone, or all. Its fault
+// shows in what Import maps:
+//
+//	deny     the driver refuses
+//	stall    a copy, or a kernel that has the address in its parameter, never ends
+//	zeros    loads give zeros, and stores are lost
+//	drop     loads work, and stores are lost
+//	corrupt  like zeros, but for one page in every 2 MiB, from 3 MiB on
+//	crash    any access ends the process
 package cudatest
 
 import (

@@ -1,7 +1,10 @@
 // Initialisation, devices and contexts.
+#include <unistd.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 #include "driver.h"
 
@@ -17,6 +20,14 @@ static const char* setting(const char* name, const char* fallback) {
 }
 
 bool p2p_is(const char* fault) { return strcmp(setting("GOCCL_TEST_P2P", ""), fault) == 0; }
+
+bool p2p_is(const char* fault, int from, int to) {
+  std::string list = "," + std::string(setting("GOCCL_TEST_P2P", "")) + ",", a = std::to_string(from), b = std::to_string(to);
+  for (const std::string& pair : {a + ">" + b, a + "-" + b, b + "-" + a, std::string("all")}) {
+    if (from != to && list.find("," + std::string(fault) + ":" + pair + ",") != std::string::npos) return true;
+  }
+  return false;
+}
 
 Device* device_at(int ordinal) { return ordinal >= 0 && ordinal < device_count ? &devices[ordinal] : nullptr; }
 
@@ -69,6 +80,8 @@ API cuDeviceGet(int* device, int ordinal) {
 }
 
 API cuDevicePrimaryCtxRetain(Device** context, int device) {
+  const char* owner = setting("GOCCL_TEST_EXCLUSIVE", nullptr);
+  if (owner && atoi(owner) != getpid()) return DEVICE_UNAVAILABLE;
   *context = device_at(device);
   return *context ? SUCCESS : INVALID_DEVICE;
 }
@@ -106,14 +119,14 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
 }
 
 API cuDeviceCanAccessPeer(int* can, int device, int peer) {
-  *can = device != peer && !p2p_is("deny");
+  *can = device != peer && !p2p_is("deny") && !p2p_is("deny", device, peer);
   return SUCCESS;
 }
 
 API cuCtxEnablePeerAccess(Device* peer, unsigned flags) {
   ENTER_UNSAFE();
   if (flags || !peer) return INVALID_VALUE;
-  if (peer == current || p2p_is("deny")) return PEER_ACCESS_UNSUPPORTED;
+  if (peer == current || p2p_is("deny") || p2p_is("deny", current->ordinal, peer->ordinal)) return PEER_ACCESS_UNSUPPORTED;
   uint64_t bit = uint64_t{1} << peer->ordinal;
   if (current->enabled_peers & bit) return PEER_ACCESS_ALREADY_ENABLED;
   current->enabled_peers |= bit;

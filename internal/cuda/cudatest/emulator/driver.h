@@ -14,6 +14,7 @@
 #define ERRORS(X)                        \
   X(INVALID_VALUE, 1)                    \
   X(OUT_OF_MEMORY, 2)                    \
+  X(DEVICE_UNAVAILABLE, 46)              \
   X(NO_DEVICE, 100)                      \
   X(INVALID_DEVICE, 101)                 \
   X(INVALID_CONTEXT, 201)                \
@@ -62,7 +63,8 @@ extern std::mutex state;  // guards all of the driver's state; Work runs without
 extern __thread Device* current;
 Device* device_at(int ordinal);  // null if there is none
 Handle new_handle();
-bool p2p_is(const char* fault);
+bool p2p_is(const char* fault);                   // for all memory that is imported
+bool p2p_is(const char* fault, int from, int to);  // for one device's use of another's memory
 
 // Begins a call that needs a context.
 #define ENTER()     \
@@ -90,6 +92,9 @@ bool breaks_capture();
 // memory.cc
 
 bool is_cuda_memory(uintptr_t address, size_t size);
+extern bool any_stalls;
+bool stalls(uintptr_t address);
+void hang();  // the Work of whatever touches an address that stalls
 
 // block.cc
 

@@ -128,6 +128,11 @@ API cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** params, c
   if (log) std::ofstream(log + std::to_string(getpid()), std::ios::app) << blocks << '\n';
   auto* bytes = static_cast<const char*>(extra->buffer);
   std::vector<char> args(bytes, bytes + *extra->size);
+  for (size_t at = 0; any_stalls && at + sizeof(uintptr_t) <= args.size(); at += sizeof(uintptr_t)) {
+    uintptr_t word;
+    memcpy(&word, &args[at], sizeof word);
+    if (stalls(word)) return enqueue(config->stream, hang);
+  }
   return enqueue(config->stream, [=, kernel = function->kernel] { run_grid(kernel, args.data(), blocks, shared_bytes); });
 }
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <string>
@@ -27,6 +28,7 @@ struct Range {
   uint64_t id;
   int fd = -1;         // behind kAllocated
   Handle backing = 0;  // the Physical behind kMapped, or the inode behind kOpened
+  bool stalls = false;
 };
 
 struct IpcHandle {
@@ -39,6 +41,7 @@ struct Physical {
   size_t size;
   int ordinal;
   size_t charged_bytes;  // zero if imported
+  int owner;             // the device that made it, in whichever process
   int references = 1;    // handles and mappings
 };
 
@@ -90,8 +93,9 @@ void soil(void* memory, size_t size) {
   memset(static_cast<char*>(memory) + size - part, kJunk, part);
 }
 
-int new_memfd(size_t size) {
-  int fd = memfd_create("emulated-gpu", MFD_CLOEXEC);
+// The name tells other processes whose memory it is.
+int new_memfd(size_t size, int owner) {
+  int fd = memfd_create(("emulated-gpu-" + std::to_string(owner)).c_str(), MFD_CLOEXEC);
   if (fd >= 0 && ftruncate(fd, size) != 0) {
     close(fd);
     return -1;
@@ -99,7 +103,32 @@ int new_memfd(size_t size) {
   return fd;
 }
 
+int owner_of(int fd) {
+  char name[64] = {};
+  int owner = -1;
+  if (readlink(("/proc/self/fd/" + std::to_string(fd)).c_str(), name, sizeof name - 1) > 0) sscanf(name, "/memfd:emulated-gpu-%d", &owner);
+  return owner;
+}
+
+// Makes a device's mapping of another's memory go wrong, as GOCCL_TEST_P2P asks.
+bool impair(uintptr_t address, Range& range, const Physical& physical, int user) {
+  auto is = [&](const char* fault) { return p2p_is(fault, user, physical.owner); };
+  auto cover = [&](size_t offset, size_t size, int protection, int fd) {
+    return mmap(at(address + offset), size, protection, MAP_PRIVATE | MAP_FIXED | (fd < 0 ? MAP_ANONYMOUS : 0), fd, 0) != MAP_FAILED;
+  };
+  constexpr int kUsable = PROT_READ | PROT_WRITE;
+  any_stalls |= range.stalls = is("stall");
+  if (range.stalls || is("zeros")) return cover(0, range.size, kUsable, -1);
+  if (is("drop")) return cover(0, range.size, kUsable, physical.fd);
+  if (is("crash")) return cover(0, range.size, PROT_NONE, -1);
+  for (size_t offset = kGranule * 3 / 2; is("corrupt") && offset < range.size; offset += kGranule) {
+    if (!cover(offset, getpagesize(), kUsable, -1)) return false;
+  }
+  return true;
+}
+
 Result enqueue_copy(void* dst, const void* src, size_t size, Handle stream) {
+  if (stalls(reinterpret_cast<uintptr_t>(dst)) || stalls(reinterpret_cast<uintptr_t>(src))) return enqueue(stream, hang);
   return enqueue(stream, [=] { memmove(dst, src, size); });
 }
 
@@ -134,16 +163,27 @@ uint64_t inode_of(int fd) {
 
 }  // namespace
 
+bool any_stalls;
+
 bool is_cuda_memory(uintptr_t address, size_t size) {
   auto* found = overlapping(address, 1);
   return found && found->second.kind != Kind::kReserved && size <= found->first + found->second.size - address;
+}
+
+bool stalls(uintptr_t address) {
+  auto* found = overlapping(address, 1);
+  return found && found->second.kind == Kind::kMapped && found->second.stalls;
+}
+
+void hang() {
+  for (;;) pause();
 }
 
 API cuMemAlloc_v2(uintptr_t* address, size_t size) {
   ENTER_UNSAFE();
   if (size == 0) return INVALID_VALUE;
   if (size > kDeviceBytes - current->used_bytes) return OUT_OF_MEMORY;
-  int fd = new_memfd(round_up(size, getpagesize()));
+  int fd = new_memfd(round_up(size, getpagesize()), current->ordinal);
   if (!(*address = map_allocation(fd, size))) {
     close(fd);
     return OUT_OF_MEMORY;
@@ -248,7 +288,7 @@ API cuMemCreate(Handle* handle, size_t size, const AllocationProp* prop, uint64_
   if (!device || !size || size % kGranule || flags) return INVALID_VALUE;
   if (prop->type != kPinned || prop->handle_types != kPosixFD || prop->location.type != kOnDevice) return INVALID_VALUE;
   if (size > kDeviceBytes - device->used_bytes) return OUT_OF_MEMORY;
-  int fd = new_memfd(size);
+  int fd = new_memfd(size, device->ordinal);
   if (fd < 0) return OPERATING_SYSTEM;
   void* view = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (view == MAP_FAILED) {
@@ -258,7 +298,7 @@ API cuMemCreate(Handle* handle, size_t size, const AllocationProp* prop, uint64_
   soil(view, size);
   munmap(view, size);
   device->used_bytes += size;
-  physicals[*handle = new_handle()] = {fd, size, device->ordinal, size};
+  physicals[*handle = new_handle()] = {fd, size, device->ordinal, size, device->ordinal};
   return SUCCESS;
 }
 
@@ -292,9 +332,9 @@ API cuMemImportFromShareableHandle(Handle* handle, intptr_t fd, int type) {
   struct stat status;
   if (type != kPosixFD || fstat(fd, &status) != 0 || status.st_size == 0 || status.st_size % kGranule) return INVALID_VALUE;
   size_t size = status.st_size;
-  int own = p2p_is("zeros") ? new_memfd(size) : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  int own = p2p_is("zeros") ? new_memfd(size, current->ordinal) : fcntl(fd, F_DUPFD_CLOEXEC, 0);
   if (own < 0) return OPERATING_SYSTEM;
-  physicals[*handle = new_handle()] = {own, size, current->ordinal, 0};
+  physicals[*handle = new_handle()] = {own, size, current->ordinal, 0, owner_of(fd)};
   return SUCCESS;
 }
 
@@ -335,7 +375,11 @@ API cuMemSetAccess(uintptr_t address, size_t size, const AccessDesc* access, siz
   if (!range || range->size != size || count != 1) return INVALID_VALUE;
   if (access->location.type != kOnDevice || access->flags != kReadWrite) return INVALID_VALUE;
   if (!device_at(access->location.id) || (access->location.id != range->ordinal && p2p_is("deny"))) return INVALID_DEVICE;
-  return mprotect(at(address), size, PROT_READ | PROT_WRITE) == 0 ? SUCCESS : OUT_OF_MEMORY;
+  const Physical& physical = physicals[range->backing];
+  if (p2p_is("deny", access->location.id, physical.owner)) return INVALID_DEVICE;
+  if (mprotect(at(address), size, PROT_READ | PROT_WRITE) != 0) return OUT_OF_MEMORY;
+  bool imported = physical.charged_bytes == 0;  // else the owner uses this very mapping
+  return !imported || impair(address, *range, physical, access->location.id) ? SUCCESS : OUT_OF_MEMORY;
 }
 
 // It waits for no work: a kernel that still uses the range faults.
