@@ -37,9 +37,12 @@ dispatch:
 // func sum_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -47,8 +50,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -58,8 +61,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VPADDB (AX), Y4, Y4
 	VPADDB 32(AX), Y5, Y5
-	VPADDB 64(AX), Y6, Y6
-	VPADDB 96(AX), Y7, Y7
+	VPADDB (AX)(R15*1), Y6, Y6
+	VPADDB 32(AX)(R15*1), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -76,17 +79,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -172,17 +175,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func prod_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_uint8_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+0(SB), Y4
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -190,8 +196,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y5
 	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX)(R15*1), Y7
+	VMOVUPS 32(AX)(R15*1), Y8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -212,15 +218,15 @@ block_src:
 	VANDPS  Y4, Y6, Y6
 	VORPS   Y0, Y6, Y6
 	VPSRLW  $0x08, Y7, Y0
-	VANDNPS 64(AX), Y4, Y1
+	VANDNPS (AX)(R15*1), Y4, Y1
 	VPMULLW Y0, Y1, Y0
-	VPMULLW 64(AX), Y7, Y7
+	VPMULLW (AX)(R15*1), Y7, Y7
 	VANDPS  Y4, Y7, Y7
 	VORPS   Y0, Y7, Y7
 	VPSRLW  $0x08, Y8, Y0
-	VANDNPS 96(AX), Y4, Y1
+	VANDNPS 32(AX)(R15*1), Y4, Y1
 	VPMULLW Y0, Y1, Y0
-	VPMULLW 96(AX), Y8, Y8
+	VPMULLW 32(AX)(R15*1), Y8, Y8
 	VANDPS  Y4, Y8, Y8
 	VORPS   Y0, Y8, Y8
 	ADDQ    $0x18, BX
@@ -239,17 +245,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*1)
+	VMOVUPS Y8, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -345,16 +351,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*1)
+	VMOVNTPS Y8, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func min_int8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_int8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -362,8 +371,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -373,8 +382,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMINSB (AX), Y4, Y4
 	VPMINSB 32(AX), Y5, Y5
-	VPMINSB 64(AX), Y6, Y6
-	VPMINSB 96(AX), Y7, Y7
+	VPMINSB (AX)(R15*1), Y6, Y6
+	VPMINSB 32(AX)(R15*1), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -391,17 +400,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -487,16 +496,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_int8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_int8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -504,8 +516,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -515,8 +527,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMAXSB (AX), Y4, Y4
 	VPMAXSB 32(AX), Y5, Y5
-	VPMAXSB 64(AX), Y6, Y6
-	VPMAXSB 96(AX), Y7, Y7
+	VPMAXSB (AX)(R15*1), Y6, Y6
+	VPMAXSB 32(AX)(R15*1), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -533,17 +545,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -629,8 +641,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_int8_avx2<>()
@@ -1075,9 +1087,12 @@ block_store_stream:
 // func and_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·and_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -1085,8 +1100,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -1096,8 +1111,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VANDPS (AX), Y4, Y4
 	VANDPS 32(AX), Y5, Y5
-	VANDPS 64(AX), Y6, Y6
-	VANDPS 96(AX), Y7, Y7
+	VANDPS (AX)(R15*1), Y6, Y6
+	VANDPS 32(AX)(R15*1), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -1114,17 +1129,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -1210,16 +1225,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func or_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·or_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -1227,8 +1245,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -1238,8 +1256,8 @@ block_src:
 	LEAQ  (AX)(SI*1), AX
 	VORPS (AX), Y4, Y4
 	VORPS 32(AX), Y5, Y5
-	VORPS 64(AX), Y6, Y6
-	VORPS 96(AX), Y7, Y7
+	VORPS (AX)(R15*1), Y6, Y6
+	VORPS 32(AX)(R15*1), Y7, Y7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -1256,17 +1274,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -1352,16 +1370,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func xor_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·xor_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -1369,8 +1390,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -1380,8 +1401,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VXORPS (AX), Y4, Y4
 	VXORPS 32(AX), Y5, Y5
-	VXORPS 64(AX), Y6, Y6
-	VXORPS 96(AX), Y7, Y7
+	VXORPS (AX)(R15*1), Y6, Y6
+	VXORPS 32(AX)(R15*1), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -1398,17 +1419,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -1494,16 +1515,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func min_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -1511,8 +1535,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -1522,8 +1546,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMINUB (AX), Y4, Y4
 	VPMINUB 32(AX), Y5, Y5
-	VPMINUB 64(AX), Y6, Y6
-	VPMINUB 96(AX), Y7, Y7
+	VPMINUB (AX)(R15*1), Y6, Y6
+	VPMINUB 32(AX)(R15*1), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -1540,17 +1564,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -1636,16 +1660,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_uint8_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_uint8_avx2<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -1653,8 +1680,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*1), Y6
+	VMOVUPS 32(AX)(R15*1), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -1664,8 +1691,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMAXUB (AX), Y4, Y4
 	VPMAXUB 32(AX), Y5, Y5
-	VPMAXUB 64(AX), Y6, Y6
-	VPMAXUB 96(AX), Y7, Y7
+	VPMAXUB (AX)(R15*1), Y6, Y6
+	VPMAXUB 32(AX)(R15*1), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -1682,17 +1709,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*1)
+	VMOVUPS Y7, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -1778,8 +1805,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*1)
+	VMOVNTPS Y7, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_uint8_avx2<>()
@@ -2224,9 +2251,12 @@ block_store_stream:
 // func sum_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -2234,8 +2264,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -2245,8 +2275,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VPADDW (AX), Y4, Y4
 	VPADDW 32(AX), Y5, Y5
-	VPADDW 64(AX), Y6, Y6
-	VPADDW 96(AX), Y7, Y7
+	VPADDW (AX)(R15*2), Y6, Y6
+	VPADDW 32(AX)(R15*2), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -2263,17 +2293,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -2359,16 +2389,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func prod_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -2376,8 +2409,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -2387,8 +2420,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMULLW (AX), Y4, Y4
 	VPMULLW 32(AX), Y5, Y5
-	VPMULLW 64(AX), Y6, Y6
-	VPMULLW 96(AX), Y7, Y7
+	VPMULLW (AX)(R15*2), Y6, Y6
+	VPMULLW 32(AX)(R15*2), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -2405,17 +2438,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -2501,16 +2534,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func min_int16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_int16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -2518,8 +2554,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -2529,8 +2565,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMINSW (AX), Y4, Y4
 	VPMINSW 32(AX), Y5, Y5
-	VPMINSW 64(AX), Y6, Y6
-	VPMINSW 96(AX), Y7, Y7
+	VPMINSW (AX)(R15*2), Y6, Y6
+	VPMINSW 32(AX)(R15*2), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -2547,17 +2583,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -2643,16 +2679,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_int16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_int16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -2660,8 +2699,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -2671,8 +2710,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMAXSW (AX), Y4, Y4
 	VPMAXSW 32(AX), Y5, Y5
-	VPMAXSW 64(AX), Y6, Y6
-	VPMAXSW 96(AX), Y7, Y7
+	VPMAXSW (AX)(R15*2), Y6, Y6
+	VPMAXSW 32(AX)(R15*2), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -2689,17 +2728,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -2785,8 +2824,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_int16_avx2<>()
@@ -3231,9 +3270,12 @@ block_store_stream:
 // func and_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·and_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -3241,8 +3283,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -3252,8 +3294,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VANDPS (AX), Y4, Y4
 	VANDPS 32(AX), Y5, Y5
-	VANDPS 64(AX), Y6, Y6
-	VANDPS 96(AX), Y7, Y7
+	VANDPS (AX)(R15*2), Y6, Y6
+	VANDPS 32(AX)(R15*2), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -3270,17 +3312,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -3366,16 +3408,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func or_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·or_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -3383,8 +3428,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -3394,8 +3439,8 @@ block_src:
 	LEAQ  (AX)(SI*2), AX
 	VORPS (AX), Y4, Y4
 	VORPS 32(AX), Y5, Y5
-	VORPS 64(AX), Y6, Y6
-	VORPS 96(AX), Y7, Y7
+	VORPS (AX)(R15*2), Y6, Y6
+	VORPS 32(AX)(R15*2), Y7, Y7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -3412,17 +3457,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -3508,16 +3553,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func xor_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·xor_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -3525,8 +3573,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -3536,8 +3584,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VXORPS (AX), Y4, Y4
 	VXORPS 32(AX), Y5, Y5
-	VXORPS 64(AX), Y6, Y6
-	VXORPS 96(AX), Y7, Y7
+	VXORPS (AX)(R15*2), Y6, Y6
+	VXORPS 32(AX)(R15*2), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -3554,17 +3602,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -3650,16 +3698,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func min_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -3667,8 +3718,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -3678,8 +3729,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMINUW (AX), Y4, Y4
 	VPMINUW 32(AX), Y5, Y5
-	VPMINUW 64(AX), Y6, Y6
-	VPMINUW 96(AX), Y7, Y7
+	VPMINUW (AX)(R15*2), Y6, Y6
+	VPMINUW 32(AX)(R15*2), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -3696,17 +3747,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -3792,16 +3843,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_uint16_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_uint16_avx2<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -3809,8 +3863,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*2), Y6
+	VMOVUPS 32(AX)(R15*2), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -3820,8 +3874,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMAXUW (AX), Y4, Y4
 	VPMAXUW 32(AX), Y5, Y5
-	VPMAXUW 64(AX), Y6, Y6
-	VPMAXUW 96(AX), Y7, Y7
+	VPMAXUW (AX)(R15*2), Y6, Y6
+	VPMAXUW 32(AX)(R15*2), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -3838,17 +3892,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -3934,8 +3988,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_uint16_avx2<>()
@@ -4380,9 +4434,12 @@ block_store_stream:
 // func sum_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -4390,8 +4447,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -4401,8 +4458,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VPADDD (AX), Y4, Y4
 	VPADDD 32(AX), Y5, Y5
-	VPADDD 64(AX), Y6, Y6
-	VPADDD 96(AX), Y7, Y7
+	VPADDD (AX)(R15*4), Y6, Y6
+	VPADDD 32(AX)(R15*4), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -4419,17 +4476,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -4515,16 +4572,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -4532,8 +4592,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -4543,8 +4603,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMULLD (AX), Y4, Y4
 	VPMULLD 32(AX), Y5, Y5
-	VPMULLD 64(AX), Y6, Y6
-	VPMULLD 96(AX), Y7, Y7
+	VPMULLD (AX)(R15*4), Y6, Y6
+	VPMULLD 32(AX)(R15*4), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -4561,17 +4621,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -4657,16 +4717,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_int32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_int32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -4674,8 +4737,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -4685,8 +4748,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMINSD (AX), Y4, Y4
 	VPMINSD 32(AX), Y5, Y5
-	VPMINSD 64(AX), Y6, Y6
-	VPMINSD 96(AX), Y7, Y7
+	VPMINSD (AX)(R15*4), Y6, Y6
+	VPMINSD 32(AX)(R15*4), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -4703,17 +4766,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -4799,16 +4862,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_int32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_int32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -4816,8 +4882,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -4827,8 +4893,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMAXSD (AX), Y4, Y4
 	VPMAXSD 32(AX), Y5, Y5
-	VPMAXSD 64(AX), Y6, Y6
-	VPMAXSD 96(AX), Y7, Y7
+	VPMAXSD (AX)(R15*4), Y6, Y6
+	VPMAXSD 32(AX)(R15*4), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -4845,17 +4911,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -4941,8 +5007,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_int32_avx2<>()
@@ -5395,9 +5461,12 @@ block_store_stream:
 // func and_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·and_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -5405,8 +5474,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -5416,8 +5485,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VANDPS (AX), Y4, Y4
 	VANDPS 32(AX), Y5, Y5
-	VANDPS 64(AX), Y6, Y6
-	VANDPS 96(AX), Y7, Y7
+	VANDPS (AX)(R15*4), Y6, Y6
+	VANDPS 32(AX)(R15*4), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -5434,17 +5503,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -5530,16 +5599,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func or_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·or_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -5547,8 +5619,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -5558,8 +5630,8 @@ block_src:
 	LEAQ  (AX)(SI*4), AX
 	VORPS (AX), Y4, Y4
 	VORPS 32(AX), Y5, Y5
-	VORPS 64(AX), Y6, Y6
-	VORPS 96(AX), Y7, Y7
+	VORPS (AX)(R15*4), Y6, Y6
+	VORPS 32(AX)(R15*4), Y7, Y7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -5576,17 +5648,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -5672,16 +5744,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func xor_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·xor_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -5689,8 +5764,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -5700,8 +5775,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VXORPS (AX), Y4, Y4
 	VXORPS 32(AX), Y5, Y5
-	VXORPS 64(AX), Y6, Y6
-	VXORPS 96(AX), Y7, Y7
+	VXORPS (AX)(R15*4), Y6, Y6
+	VXORPS 32(AX)(R15*4), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -5718,17 +5793,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -5814,16 +5889,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -5831,8 +5909,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -5842,8 +5920,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMINUD (AX), Y4, Y4
 	VPMINUD 32(AX), Y5, Y5
-	VPMINUD 64(AX), Y6, Y6
-	VPMINUD 96(AX), Y7, Y7
+	VPMINUD (AX)(R15*4), Y6, Y6
+	VPMINUD 32(AX)(R15*4), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -5860,17 +5938,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -5956,16 +6034,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_uint32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_uint32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -5973,8 +6054,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -5984,8 +6065,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMAXUD (AX), Y4, Y4
 	VPMAXUD 32(AX), Y5, Y5
-	VPMAXUD 64(AX), Y6, Y6
-	VPMAXUD 96(AX), Y7, Y7
+	VPMAXUD (AX)(R15*4), Y6, Y6
+	VPMAXUD 32(AX)(R15*4), Y7, Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -6002,17 +6083,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -6098,8 +6179,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_uint32_avx2<>()
@@ -6552,9 +6633,12 @@ block_store_stream:
 // func sum_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_uint64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -6562,8 +6646,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -6573,8 +6657,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Y4, Y4
 	VPADDQ 32(AX), Y5, Y5
-	VPADDQ 64(AX), Y6, Y6
-	VPADDQ 96(AX), Y7, Y7
+	VPADDQ (AX)(R15*8), Y6, Y6
+	VPADDQ 32(AX)(R15*8), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -6591,17 +6675,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -6687,16 +6771,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func prod_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_uint64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -6704,8 +6791,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -6731,7 +6818,7 @@ block_src:
 	VPSLLQ   $0x20, Y0, Y0
 	VPMULUDQ Y2, Y5, Y5
 	VPADDQ   Y0, Y5, Y5
-	VMOVUPS  64(AX), Y2
+	VMOVUPS  (AX)(R15*8), Y2
 	VPSRLQ   $0x20, Y6, Y0
 	VPSRLQ   $0x20, Y2, Y1
 	VPMULUDQ Y2, Y0, Y0
@@ -6740,7 +6827,7 @@ block_src:
 	VPSLLQ   $0x20, Y0, Y0
 	VPMULUDQ Y2, Y6, Y6
 	VPADDQ   Y0, Y6, Y6
-	VMOVUPS  96(AX), Y2
+	VMOVUPS  32(AX)(R15*8), Y2
 	VPSRLQ   $0x20, Y7, Y0
 	VPSRLQ   $0x20, Y2, Y1
 	VPMULUDQ Y2, Y0, Y0
@@ -6765,17 +6852,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -6876,16 +6963,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_int64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_int64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -6893,8 +6983,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -6908,10 +6998,10 @@ block_src:
 	VMOVUPS   32(AX), Y1
 	VPCMPGTQ  Y1, Y5, Y0
 	VBLENDVPD Y0, Y1, Y5, Y5
-	VMOVUPS   64(AX), Y1
+	VMOVUPS   (AX)(R15*8), Y1
 	VPCMPGTQ  Y1, Y6, Y0
 	VBLENDVPD Y0, Y1, Y6, Y6
-	VMOVUPS   96(AX), Y1
+	VMOVUPS   32(AX)(R15*8), Y1
 	VPCMPGTQ  Y1, Y7, Y0
 	VBLENDVPD Y0, Y1, Y7, Y7
 	ADDQ      $0x18, BX
@@ -6930,17 +7020,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7029,16 +7119,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_int64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_int64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -7046,8 +7139,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -7061,10 +7154,10 @@ block_src:
 	VMOVUPS   32(AX), Y1
 	VPCMPGTQ  Y5, Y1, Y0
 	VBLENDVPD Y0, Y1, Y5, Y5
-	VMOVUPS   64(AX), Y1
+	VMOVUPS   (AX)(R15*8), Y1
 	VPCMPGTQ  Y6, Y1, Y0
 	VBLENDVPD Y0, Y1, Y6, Y6
-	VMOVUPS   96(AX), Y1
+	VMOVUPS   32(AX)(R15*8), Y1
 	VPCMPGTQ  Y7, Y1, Y0
 	VBLENDVPD Y0, Y1, Y7, Y7
 	ADDQ      $0x18, BX
@@ -7083,17 +7176,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7182,8 +7275,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_int64_avx2<>()
@@ -7196,9 +7289,12 @@ TEXT ·avg_int64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
 	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -7206,8 +7302,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y9
 	VMOVUPS 32(AX), Y10
-	VMOVUPS 64(AX), Y11
-	VMOVUPS 96(AX), Y12
+	VMOVUPS (AX)(R15*8), Y11
+	VMOVUPS 32(AX)(R15*8), Y12
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -7217,8 +7313,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Y9, Y9
 	VPADDQ 32(AX), Y10, Y10
-	VPADDQ 64(AX), Y11, Y11
-	VPADDQ 96(AX), Y12, Y12
+	VPADDQ (AX)(R15*8), Y11, Y11
+	VPADDQ 32(AX)(R15*8), Y12, Y12
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -7331,17 +7427,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
-	VMOVUPS Y11, 64(AX)
-	VMOVUPS Y12, 96(AX)
+	VMOVUPS Y11, (AX)(R15*8)
+	VMOVUPS Y12, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7481,16 +7577,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y9, (AX)
 	VMOVNTPS Y10, 32(AX)
-	VMOVNTPS Y11, 64(AX)
-	VMOVNTPS Y12, 96(AX)
+	VMOVNTPS Y11, (AX)(R15*8)
+	VMOVNTPS Y12, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func and_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·and_uint64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -7498,8 +7597,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -7509,8 +7608,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VANDPS (AX), Y4, Y4
 	VANDPS 32(AX), Y5, Y5
-	VANDPS 64(AX), Y6, Y6
-	VANDPS 96(AX), Y7, Y7
+	VANDPS (AX)(R15*8), Y6, Y6
+	VANDPS 32(AX)(R15*8), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -7527,17 +7626,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7623,16 +7722,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func or_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·or_uint64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -7640,8 +7742,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -7651,8 +7753,8 @@ block_src:
 	LEAQ  (AX)(SI*8), AX
 	VORPS (AX), Y4, Y4
 	VORPS 32(AX), Y5, Y5
-	VORPS 64(AX), Y6, Y6
-	VORPS 96(AX), Y7, Y7
+	VORPS (AX)(R15*8), Y6, Y6
+	VORPS 32(AX)(R15*8), Y7, Y7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -7669,17 +7771,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7765,16 +7867,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func xor_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·xor_uint64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -7782,8 +7887,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -7793,8 +7898,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Y4, Y4
 	VXORPS 32(AX), Y5, Y5
-	VXORPS 64(AX), Y6, Y6
-	VXORPS 96(AX), Y7, Y7
+	VXORPS (AX)(R15*8), Y6, Y6
+	VXORPS 32(AX)(R15*8), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -7811,17 +7916,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -7907,17 +8012,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_uint64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+32(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -7925,8 +8033,8 @@ block_loop:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Y4, Y5
 	VXORPS 32(AX), Y4, Y6
-	VXORPS 64(AX), Y4, Y7
-	VXORPS 96(AX), Y4, Y8
+	VXORPS (AX)(R15*8), Y4, Y7
+	VXORPS 32(AX)(R15*8), Y4, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -7940,10 +8048,10 @@ block_src:
 	VXORPS    32(AX), Y4, Y3
 	VPCMPGTQ  Y3, Y6, Y0
 	VBLENDVPD Y0, Y3, Y6, Y6
-	VXORPS    64(AX), Y4, Y3
+	VXORPS    (AX)(R15*8), Y4, Y3
 	VPCMPGTQ  Y3, Y7, Y0
 	VBLENDVPD Y0, Y3, Y7, Y7
-	VXORPS    96(AX), Y4, Y3
+	VXORPS    32(AX)(R15*8), Y4, Y3
 	VPCMPGTQ  Y3, Y8, Y0
 	VBLENDVPD Y0, Y3, Y8, Y8
 	ADDQ      $0x18, BX
@@ -7966,17 +8074,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*8)
+	VMOVUPS Y8, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -8069,17 +8177,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*8)
+	VMOVNTPS Y8, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_uint64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_uint64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+32(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -8087,8 +8198,8 @@ block_loop:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Y4, Y5
 	VXORPS 32(AX), Y4, Y6
-	VXORPS 64(AX), Y4, Y7
-	VXORPS 96(AX), Y4, Y8
+	VXORPS (AX)(R15*8), Y4, Y7
+	VXORPS 32(AX)(R15*8), Y4, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -8102,10 +8213,10 @@ block_src:
 	VXORPS    32(AX), Y4, Y3
 	VPCMPGTQ  Y6, Y3, Y0
 	VBLENDVPD Y0, Y3, Y6, Y6
-	VXORPS    64(AX), Y4, Y3
+	VXORPS    (AX)(R15*8), Y4, Y3
 	VPCMPGTQ  Y7, Y3, Y0
 	VBLENDVPD Y0, Y3, Y7, Y7
-	VXORPS    96(AX), Y4, Y3
+	VXORPS    32(AX)(R15*8), Y4, Y3
 	VPCMPGTQ  Y8, Y3, Y0
 	VBLENDVPD Y0, Y3, Y8, Y8
 	ADDQ      $0x18, BX
@@ -8128,17 +8239,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*8)
+	VMOVUPS Y8, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -8231,8 +8342,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*8)
+	VMOVNTPS Y8, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_uint64_avx2<>()
@@ -8245,9 +8356,12 @@ TEXT ·avg_uint64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Y7
 	VPSRLQ       $0x38, Y7, Y7
 	VPBROADCASTQ constants<>+8(SB), Y8
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -8255,8 +8369,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y9
 	VMOVUPS 32(AX), Y10
-	VMOVUPS 64(AX), Y11
-	VMOVUPS 96(AX), Y12
+	VMOVUPS (AX)(R15*8), Y11
+	VMOVUPS 32(AX)(R15*8), Y12
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -8266,8 +8380,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Y9, Y9
 	VPADDQ 32(AX), Y10, Y10
-	VPADDQ 64(AX), Y11, Y11
-	VPADDQ 96(AX), Y12, Y12
+	VPADDQ (AX)(R15*8), Y11, Y11
+	VPADDQ 32(AX)(R15*8), Y12, Y12
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -8356,17 +8470,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
-	VMOVUPS Y11, 64(AX)
-	VMOVUPS Y12, 96(AX)
+	VMOVUPS Y11, (AX)(R15*8)
+	VMOVUPS Y12, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -8494,8 +8608,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y9, (AX)
 	VMOVNTPS Y10, 32(AX)
-	VMOVNTPS Y11, 64(AX)
-	VMOVNTPS Y12, 96(AX)
+	VMOVNTPS Y11, (AX)(R15*8)
+	VMOVNTPS Y12, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func sum_float16_avx2<>()
@@ -9196,9 +9310,12 @@ TEXT ·min_float16_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+48(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
 	VPBROADCASTQ constants<>+64(SB), Y6
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -9214,12 +9331,12 @@ block_loop:
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPADDW  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*2), Y9
 	VPSRAW  $0x0f, Y9, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPADDW  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*2), Y10
 	VPSRAW  $0x0f, Y10, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -9243,13 +9360,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPADDW  Y4, Y3, Y3
 	VPMINSW Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPADDW  Y4, Y3, Y3
 	VPMINSW Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -9299,17 +9416,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*2)
+	VMOVUPS Y10, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -9426,8 +9543,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*2)
+	VMOVNTPS Y10, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_float16_avx2<>()
@@ -9436,9 +9553,12 @@ TEXT ·max_float16_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+48(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
 	VPBROADCASTQ constants<>+64(SB), Y6
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -9454,12 +9574,12 @@ block_loop:
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPSUBW  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*2), Y9
 	VPSRAW  $0x0f, Y9, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPSUBW  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*2), Y10
 	VPSRAW  $0x0f, Y10, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -9483,13 +9603,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPSUBW  Y4, Y3, Y3
 	VPMAXSW Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPSUBW  Y4, Y3, Y3
 	VPMAXSW Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -9539,17 +9659,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*2)
+	VMOVUPS Y10, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -9666,8 +9786,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*2)
+	VMOVNTPS Y10, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_float16_avx2<>()
@@ -11194,9 +11314,12 @@ TEXT ·min_bfloat16_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+160(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
 	VPBROADCASTQ constants<>+168(SB), Y6
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -11212,12 +11335,12 @@ block_loop:
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPADDW  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*2), Y9
 	VPSRAW  $0x0f, Y9, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPADDW  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*2), Y10
 	VPSRAW  $0x0f, Y10, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -11241,13 +11364,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPADDW  Y4, Y3, Y3
 	VPMINSW Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPADDW  Y4, Y3, Y3
 	VPMINSW Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -11297,17 +11420,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*2)
+	VMOVUPS Y10, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -11424,8 +11547,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*2)
+	VMOVNTPS Y10, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_bfloat16_avx2<>()
@@ -11434,9 +11557,12 @@ TEXT ·max_bfloat16_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+160(SB), Y4
 	VPBROADCASTQ constants<>+56(SB), Y5
 	VPBROADCASTQ constants<>+168(SB), Y6
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -11452,12 +11578,12 @@ block_loop:
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPSUBW  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*2), Y9
 	VPSRAW  $0x0f, Y9, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPSUBW  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*2), Y10
 	VPSRAW  $0x0f, Y10, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -11481,13 +11607,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPSUBW  Y4, Y3, Y3
 	VPMAXSW Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPSUBW  Y4, Y3, Y3
 	VPMAXSW Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*2), Y3
 	VPSRAW  $0x0f, Y3, Y0
 	VANDPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -11537,17 +11663,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*2)
+	VMOVUPS Y10, 32(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 16(SI), CX
@@ -11664,8 +11790,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*2)
+	VMOVNTPS Y10, 32(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_bfloat16_avx2<>()
@@ -12512,9 +12638,12 @@ block_store_stream:
 TEXT ·sum_float32_avx2<>(SB), NOSPLIT, $0
 	CMPQ R13, R12
 	JNE  long_end
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  long_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  long_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 long_loop:
 	MOVQ    R10, BX
@@ -12524,10 +12653,10 @@ long_loop:
 	VMOVUPS 32(AX), Y5
 	VMOVUPS 64(AX), Y6
 	VMOVUPS 96(AX), Y7
-	VMOVUPS 128(AX), Y8
-	VMOVUPS 160(AX), Y9
-	VMOVUPS 192(AX), Y10
-	VMOVUPS 224(AX), Y11
+	VMOVUPS (AX)(R15*4), Y8
+	VMOVUPS 32(AX)(R15*4), Y9
+	VMOVUPS 64(AX)(R15*4), Y10
+	VMOVUPS 96(AX)(R15*4), Y11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     long_src_end
@@ -12539,10 +12668,10 @@ long_src:
 	VADDPS 32(AX), Y5, Y5
 	VADDPS 64(AX), Y6, Y6
 	VADDPS 96(AX), Y7, Y7
-	VADDPS 128(AX), Y8, Y8
-	VADDPS 160(AX), Y9, Y9
-	VADDPS 192(AX), Y10, Y10
-	VADDPS 224(AX), Y11, Y11
+	VADDPS (AX)(R15*4), Y8, Y8
+	VADDPS 32(AX)(R15*4), Y9, Y9
+	VADDPS 64(AX)(R15*4), Y10, Y10
+	VADDPS 96(AX)(R15*4), Y11, Y11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    long_src
@@ -12568,22 +12697,25 @@ long_store:
 	VMOVUPS Y5, 32(AX)
 	VMOVUPS Y6, 64(AX)
 	VMOVUPS Y7, 96(AX)
-	VMOVUPS Y8, 128(AX)
-	VMOVUPS Y9, 160(AX)
-	VMOVUPS Y10, 192(AX)
-	VMOVUPS Y11, 224(AX)
+	VMOVUPS Y8, (AX)(R15*4)
+	VMOVUPS Y9, 32(AX)(R15*4)
+	VMOVUPS Y10, 64(AX)(R15*4)
+	VMOVUPS Y11, 96(AX)(R15*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     long_store
-	MOVQ    CX, SI
-	LEAQ    64(SI), CX
-	CMPQ    CX, DI
-	JLE     long_loop
+	ADDQ    $0x00000020, SI
+	CMPQ    SI, CX
+	JNE     long_loop
+	ADDQ    R15, SI
 
 long_end:
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -12591,8 +12723,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -12602,8 +12734,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Y4, Y4
 	VADDPS 32(AX), Y5, Y5
-	VADDPS 64(AX), Y6, Y6
-	VADDPS 96(AX), Y7, Y7
+	VADDPS (AX)(R15*4), Y6, Y6
+	VADDPS 32(AX)(R15*4), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -12627,17 +12759,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -12761,16 +12893,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_float32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -12778,8 +12913,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -12789,8 +12924,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VMULPS (AX), Y4, Y4
 	VMULPS 32(AX), Y5, Y5
-	VMULPS 64(AX), Y6, Y6
-	VMULPS 96(AX), Y7, Y7
+	VMULPS (AX)(R15*4), Y6, Y6
+	VMULPS 32(AX)(R15*4), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -12814,17 +12949,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -12928,16 +13063,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_float32_avx2<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -12945,8 +13083,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*4), Y6
+	VMOVUPS 32(AX)(R15*4), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -12962,11 +13100,11 @@ block_src:
 	VMINPS  Y5, Y1, Y0
 	VMINPS  Y1, Y5, Y5
 	VORPS   Y0, Y5, Y5
-	VMOVUPS 64(AX), Y1
+	VMOVUPS (AX)(R15*4), Y1
 	VMINPS  Y6, Y1, Y0
 	VMINPS  Y1, Y6, Y6
 	VORPS   Y0, Y6, Y6
-	VMOVUPS 96(AX), Y1
+	VMOVUPS 32(AX)(R15*4), Y1
 	VMINPS  Y7, Y1, Y0
 	VMINPS  Y1, Y7, Y7
 	VORPS   Y0, Y7, Y7
@@ -12993,17 +13131,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*4)
+	VMOVUPS Y7, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -13112,17 +13250,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*4)
+	VMOVNTPS Y7, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_float32_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_float32_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+176(SB), Y4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -13130,8 +13271,8 @@ block_loop:
 	LEAQ   (AX)(SI*4), AX
 	VXORPS (AX), Y4, Y5
 	VXORPS 32(AX), Y4, Y6
-	VXORPS 64(AX), Y4, Y7
-	VXORPS 96(AX), Y4, Y8
+	VXORPS (AX)(R15*4), Y4, Y7
+	VXORPS 32(AX)(R15*4), Y4, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -13147,11 +13288,11 @@ block_src:
 	VMINPS Y6, Y3, Y0
 	VMINPS Y3, Y6, Y6
 	VORPS  Y0, Y6, Y6
-	VXORPS 64(AX), Y4, Y3
+	VXORPS (AX)(R15*4), Y4, Y3
 	VMINPS Y7, Y3, Y0
 	VMINPS Y3, Y7, Y7
 	VORPS  Y0, Y7, Y7
-	VXORPS 96(AX), Y4, Y3
+	VXORPS 32(AX)(R15*4), Y4, Y3
 	VMINPS Y8, Y3, Y0
 	VMINPS Y3, Y8, Y8
 	VORPS  Y0, Y8, Y8
@@ -13182,17 +13323,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*4)
+	VMOVUPS Y8, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -13305,8 +13446,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*4)
+	VMOVNTPS Y8, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_float32_avx2<>()
@@ -13316,9 +13457,12 @@ TEXT ·avg_float32_avx2<>(SB), NOSPLIT, $0
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Y4
 	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -13326,8 +13470,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y6
 	VMOVUPS 32(AX), Y7
-	VMOVUPS 64(AX), Y8
-	VMOVUPS 96(AX), Y9
+	VMOVUPS (AX)(R15*4), Y8
+	VMOVUPS 32(AX)(R15*4), Y9
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -13337,8 +13481,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Y6, Y6
 	VADDPS 32(AX), Y7, Y7
-	VADDPS 64(AX), Y8, Y8
-	VADDPS 96(AX), Y9, Y9
+	VADDPS (AX)(R15*4), Y8, Y8
+	VADDPS 32(AX)(R15*4), Y9, Y9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -13380,17 +13524,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
-	VMOVUPS Y8, 64(AX)
-	VMOVUPS Y9, 96(AX)
+	VMOVUPS Y8, (AX)(R15*4)
+	VMOVUPS Y9, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -13518,8 +13662,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y6, (AX)
 	VMOVNTPS Y7, 32(AX)
-	VMOVNTPS Y8, 64(AX)
-	VMOVNTPS Y9, 96(AX)
+	VMOVNTPS Y8, (AX)(R15*4)
+	VMOVNTPS Y9, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func scaled_float32_avx2<>()
@@ -13528,9 +13672,12 @@ TEXT ·scaled_float32_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Y4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -13538,8 +13685,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Y5
 	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX)(R15*4), Y7
+	VMOVUPS 32(AX)(R15*4), Y8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -13549,8 +13696,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Y5, Y5
 	VADDPS 32(AX), Y6, Y6
-	VADDPS 64(AX), Y7, Y7
-	VADDPS 96(AX), Y8, Y8
+	VADDPS (AX)(R15*4), Y7, Y7
+	VADDPS 32(AX)(R15*4), Y8, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -13582,17 +13729,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*4)
+	VMOVUPS Y8, 32(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 8(SI), CX
@@ -13706,16 +13853,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*4)
+	VMOVNTPS Y8, 32(AX)(R15*4)
 	JMP      block_store_next
 
 // func sum_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·sum_float64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -13723,8 +13873,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -13734,8 +13884,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Y4, Y4
 	VADDPD 32(AX), Y5, Y5
-	VADDPD 64(AX), Y6, Y6
-	VADDPD 96(AX), Y7, Y7
+	VADDPD (AX)(R15*8), Y6, Y6
+	VADDPD 32(AX)(R15*8), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -13759,17 +13909,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -13873,16 +14023,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func prod_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·prod_float64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -13890,8 +14043,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -13901,8 +14054,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VMULPD (AX), Y4, Y4
 	VMULPD 32(AX), Y5, Y5
-	VMULPD 64(AX), Y6, Y6
-	VMULPD 96(AX), Y7, Y7
+	VMULPD (AX)(R15*8), Y6, Y6
+	VMULPD 32(AX)(R15*8), Y7, Y7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -13926,17 +14079,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -14040,16 +14193,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·min_float64_avx2<>(SB), NOSPLIT, $0
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-16, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -14057,8 +14213,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y4
 	VMOVUPS 32(AX), Y5
-	VMOVUPS 64(AX), Y6
-	VMOVUPS 96(AX), Y7
+	VMOVUPS (AX)(R15*8), Y6
+	VMOVUPS 32(AX)(R15*8), Y7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -14074,11 +14230,11 @@ block_src:
 	VMINPD  Y5, Y1, Y0
 	VMINPD  Y1, Y5, Y5
 	VORPS   Y0, Y5, Y5
-	VMOVUPS 64(AX), Y1
+	VMOVUPS (AX)(R15*8), Y1
 	VMINPD  Y6, Y1, Y0
 	VMINPD  Y1, Y6, Y6
 	VORPS   Y0, Y6, Y6
-	VMOVUPS 96(AX), Y1
+	VMOVUPS 32(AX)(R15*8), Y1
 	VMINPD  Y7, Y1, Y0
 	VMINPD  Y1, Y7, Y7
 	VORPS   Y0, Y7, Y7
@@ -14105,17 +14261,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*8)
+	VMOVUPS Y7, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -14224,17 +14380,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*8)
+	VMOVNTPS Y7, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·max_float64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+32(SB), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -14242,8 +14401,8 @@ block_loop:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Y4, Y5
 	VXORPS 32(AX), Y4, Y6
-	VXORPS 64(AX), Y4, Y7
-	VXORPS 96(AX), Y4, Y8
+	VXORPS (AX)(R15*8), Y4, Y7
+	VXORPS 32(AX)(R15*8), Y4, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -14259,11 +14418,11 @@ block_src:
 	VMINPD Y6, Y3, Y0
 	VMINPD Y3, Y6, Y6
 	VORPS  Y0, Y6, Y6
-	VXORPS 64(AX), Y4, Y3
+	VXORPS (AX)(R15*8), Y4, Y3
 	VMINPD Y7, Y3, Y0
 	VMINPD Y3, Y7, Y7
 	VORPS  Y0, Y7, Y7
-	VXORPS 96(AX), Y4, Y3
+	VXORPS 32(AX)(R15*8), Y4, Y3
 	VMINPD Y8, Y3, Y0
 	VMINPD Y3, Y8, Y8
 	VORPS  Y0, Y8, Y8
@@ -14294,17 +14453,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*8)
+	VMOVUPS Y8, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -14417,8 +14576,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*8)
+	VMOVNTPS Y8, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_float64_avx2<>()
@@ -14427,9 +14586,12 @@ TEXT ·avg_float64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
 	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Y5
 	VCVTPS2PD    X5, Y5
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -14437,8 +14599,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y6
 	VMOVUPS 32(AX), Y7
-	VMOVUPS 64(AX), Y8
-	VMOVUPS 96(AX), Y9
+	VMOVUPS (AX)(R15*8), Y8
+	VMOVUPS 32(AX)(R15*8), Y9
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -14448,8 +14610,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Y6, Y6
 	VADDPD 32(AX), Y7, Y7
-	VADDPD 64(AX), Y8, Y8
-	VADDPD 96(AX), Y9, Y9
+	VADDPD (AX)(R15*8), Y8, Y8
+	VADDPD 32(AX)(R15*8), Y9, Y9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -14491,17 +14653,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
-	VMOVUPS Y8, 64(AX)
-	VMOVUPS Y9, 96(AX)
+	VMOVUPS Y8, (AX)(R15*8)
+	VMOVUPS Y9, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -14629,17 +14791,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y6, (AX)
 	VMOVNTPS Y7, 32(AX)
-	VMOVNTPS Y8, 64(AX)
-	VMOVNTPS Y9, 96(AX)
+	VMOVNTPS Y8, (AX)(R15*8)
+	VMOVNTPS Y9, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func scaled_float64_avx2<>()
 // Requires: AVX, AVX2, MMX+
 TEXT ·scaled_float64_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Y4
-	LEAQ         16(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-16, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -14647,8 +14812,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Y5
 	VMOVUPS 32(AX), Y6
-	VMOVUPS 64(AX), Y7
-	VMOVUPS 96(AX), Y8
+	VMOVUPS (AX)(R15*8), Y7
+	VMOVUPS 32(AX)(R15*8), Y8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -14658,8 +14823,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Y5, Y5
 	VADDPD 32(AX), Y6, Y6
-	VADDPD 64(AX), Y7, Y7
-	VADDPD 96(AX), Y8, Y8
+	VADDPD (AX)(R15*8), Y7, Y7
+	VADDPD 32(AX)(R15*8), Y8, Y8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -14691,17 +14856,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*8)
+	VMOVUPS Y8, 32(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 16(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000008, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 4(SI), CX
@@ -14815,8 +14980,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*8)
+	VMOVNTPS Y8, 32(AX)(R15*8)
 	JMP      block_store_next
 
 // func sum_float8e4m3_avx2<>()
@@ -15803,9 +15968,12 @@ TEXT ·min_float8e4m3_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+472(SB), Y4
 	VPBROADCASTQ constants<>+480(SB), Y5
 	VPBROADCASTQ constants<>+488(SB), Y6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -15821,12 +15989,12 @@ block_loop:
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPADDB  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*1), Y9
 	VPSHUFB Y9, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPADDB  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*1), Y10
 	VPSHUFB Y10, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -15850,13 +16018,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPADDB  Y4, Y3, Y3
 	VPMINSB Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPADDB  Y4, Y3, Y3
 	VPMINSB Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -15906,17 +16074,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*1)
+	VMOVUPS Y10, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -16033,8 +16201,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*1)
+	VMOVNTPS Y10, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_float8e4m3_avx2<>()
@@ -16043,9 +16211,12 @@ TEXT ·max_float8e4m3_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+472(SB), Y4
 	VPBROADCASTQ constants<>+480(SB), Y5
 	VPBROADCASTQ constants<>+488(SB), Y6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -16061,12 +16232,12 @@ block_loop:
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPSUBB  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*1), Y9
 	VPSHUFB Y9, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPSUBB  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*1), Y10
 	VPSHUFB Y10, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -16090,13 +16261,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPSUBB  Y4, Y3, Y3
 	VPMAXSB Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPSUBB  Y4, Y3, Y3
 	VPMAXSB Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -16146,17 +16317,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*1)
+	VMOVUPS Y10, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -16273,8 +16444,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*1)
+	VMOVNTPS Y10, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_float8e4m3_avx2<>()
@@ -18189,9 +18360,12 @@ TEXT ·min_float8e5m2_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+584(SB), Y4
 	VPBROADCASTQ constants<>+480(SB), Y5
 	VPBROADCASTQ constants<>+592(SB), Y6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -18207,12 +18381,12 @@ block_loop:
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPADDB  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*1), Y9
 	VPSHUFB Y9, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPADDB  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*1), Y10
 	VPSHUFB Y10, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -18236,13 +18410,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPADDB  Y4, Y3, Y3
 	VPMINSB Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPADDB  Y4, Y3, Y3
 	VPMINSB Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -18292,17 +18466,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*1)
+	VMOVUPS Y10, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -18419,8 +18593,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*1)
+	VMOVNTPS Y10, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_float8e5m2_avx2<>()
@@ -18429,9 +18603,12 @@ TEXT ·max_float8e5m2_avx2<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+584(SB), Y4
 	VPBROADCASTQ constants<>+480(SB), Y5
 	VPBROADCASTQ constants<>+592(SB), Y6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -18447,12 +18624,12 @@ block_loop:
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y8, Y8
 	VPSUBB  Y4, Y8, Y8
-	VMOVUPS 64(AX), Y9
+	VMOVUPS (AX)(R15*1), Y9
 	VPSHUFB Y9, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y9, Y9
 	VPSUBB  Y4, Y9, Y9
-	VMOVUPS 96(AX), Y10
+	VMOVUPS 32(AX)(R15*1), Y10
 	VPSHUFB Y10, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y10, Y10
@@ -18476,13 +18653,13 @@ block_src:
 	VXORPS  Y0, Y3, Y3
 	VPSUBB  Y4, Y3, Y3
 	VPMAXSB Y3, Y8, Y8
-	VMOVUPS 64(AX), Y3
+	VMOVUPS (AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
 	VPSUBB  Y4, Y3, Y3
 	VPMAXSB Y3, Y9, Y9
-	VMOVUPS 96(AX), Y3
+	VMOVUPS 32(AX)(R15*1), Y3
 	VPSHUFB Y3, Y5, Y0
 	VXORPS  Y5, Y0, Y0
 	VXORPS  Y0, Y3, Y3
@@ -18532,17 +18709,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
-	VMOVUPS Y9, 64(AX)
-	VMOVUPS Y10, 96(AX)
+	VMOVUPS Y9, (AX)(R15*1)
+	VMOVUPS Y10, 32(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	LEAQ 32(SI), CX
@@ -18659,8 +18836,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Y7, (AX)
 	VMOVNTPS Y8, 32(AX)
-	VMOVNTPS Y9, 64(AX)
-	VMOVNTPS Y10, 96(AX)
+	VMOVNTPS Y9, (AX)(R15*1)
+	VMOVNTPS Y10, 32(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_float8e5m2_avx2<>()
@@ -19594,9 +19771,12 @@ block_store_stream:
 // func sum_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -19604,8 +19784,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19615,8 +19795,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VPADDB (AX), Z4, Z4
 	VPADDB 64(AX), Z5, Z5
-	VPADDB 128(AX), Z6, Z6
-	VPADDB 192(AX), Z7, Z7
+	VPADDB (AX)(R15*1), Z6, Z6
+	VPADDB 64(AX)(R15*1), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -19633,17 +19813,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -19698,17 +19878,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func prod_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·prod_uint8_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+0(SB), Z4
-	LEAQ         256(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-256, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -19716,8 +19899,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z5
 	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX)(R15*1), Z7
+	VMOVUPS 64(AX)(R15*1), Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19738,15 +19921,15 @@ block_src:
 	VANDPS  Z4, Z6, Z6
 	VORPS   Z0, Z6, Z6
 	VPSRLW  $0x08, Z7, Z0
-	VANDNPS 128(AX), Z4, Z1
+	VANDNPS (AX)(R15*1), Z4, Z1
 	VPMULLW Z0, Z1, Z0
-	VPMULLW 128(AX), Z7, Z7
+	VPMULLW (AX)(R15*1), Z7, Z7
 	VANDPS  Z4, Z7, Z7
 	VORPS   Z0, Z7, Z7
 	VPSRLW  $0x08, Z8, Z0
-	VANDNPS 192(AX), Z4, Z1
+	VANDNPS 64(AX)(R15*1), Z4, Z1
 	VPMULLW Z0, Z1, Z0
-	VPMULLW 192(AX), Z8, Z8
+	VPMULLW 64(AX)(R15*1), Z8, Z8
 	VANDPS  Z4, Z8, Z8
 	VORPS   Z0, Z8, Z8
 	ADDQ    $0x18, BX
@@ -19765,17 +19948,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*1)
+	VMOVUPS Z8, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -19835,16 +20018,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*1)
+	VMOVNTPS Z8, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func min_int8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_int8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -19852,8 +20038,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19863,8 +20049,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMINSB (AX), Z4, Z4
 	VPMINSB 64(AX), Z5, Z5
-	VPMINSB 128(AX), Z6, Z6
-	VPMINSB 192(AX), Z7, Z7
+	VPMINSB (AX)(R15*1), Z6, Z6
+	VPMINSB 64(AX)(R15*1), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -19881,17 +20067,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -19946,16 +20132,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_int8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_int8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -19963,8 +20152,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -19974,8 +20163,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMAXSB (AX), Z4, Z4
 	VPMAXSB 64(AX), Z5, Z5
-	VPMAXSB 128(AX), Z6, Z6
-	VPMAXSB 192(AX), Z7, Z7
+	VPMAXSB (AX)(R15*1), Z6, Z6
+	VPMAXSB 64(AX)(R15*1), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -19992,17 +20181,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20057,8 +20246,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_int8_avx512<>()
@@ -20393,9 +20582,12 @@ block_store_stream:
 // func and_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·and_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -20403,8 +20595,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20414,8 +20606,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VANDPS (AX), Z4, Z4
 	VANDPS 64(AX), Z5, Z5
-	VANDPS 128(AX), Z6, Z6
-	VANDPS 192(AX), Z7, Z7
+	VANDPS (AX)(R15*1), Z6, Z6
+	VANDPS 64(AX)(R15*1), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -20432,17 +20624,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20497,16 +20689,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func or_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·or_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -20514,8 +20709,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20525,8 +20720,8 @@ block_src:
 	LEAQ  (AX)(SI*1), AX
 	VORPS (AX), Z4, Z4
 	VORPS 64(AX), Z5, Z5
-	VORPS 128(AX), Z6, Z6
-	VORPS 192(AX), Z7, Z7
+	VORPS (AX)(R15*1), Z6, Z6
+	VORPS 64(AX)(R15*1), Z7, Z7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -20543,17 +20738,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20608,16 +20803,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func xor_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·xor_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -20625,8 +20823,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20636,8 +20834,8 @@ block_src:
 	LEAQ   (AX)(SI*1), AX
 	VXORPS (AX), Z4, Z4
 	VXORPS 64(AX), Z5, Z5
-	VXORPS 128(AX), Z6, Z6
-	VXORPS 192(AX), Z7, Z7
+	VXORPS (AX)(R15*1), Z6, Z6
+	VXORPS 64(AX)(R15*1), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -20654,17 +20852,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20719,16 +20917,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func min_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -20736,8 +20937,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20747,8 +20948,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMINUB (AX), Z4, Z4
 	VPMINUB 64(AX), Z5, Z5
-	VPMINUB 128(AX), Z6, Z6
-	VPMINUB 192(AX), Z7, Z7
+	VPMINUB (AX)(R15*1), Z6, Z6
+	VPMINUB 64(AX)(R15*1), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -20765,17 +20966,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20830,16 +21031,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_uint8_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_uint8_avx512<>(SB), NOSPLIT, $0
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-256, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -20847,8 +21051,8 @@ block_loop:
 	LEAQ    (AX)(SI*1), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*1), Z6
+	VMOVUPS 64(AX)(R15*1), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -20858,8 +21062,8 @@ block_src:
 	LEAQ    (AX)(SI*1), AX
 	VPMAXUB (AX), Z4, Z4
 	VPMAXUB 64(AX), Z5, Z5
-	VPMAXUB 128(AX), Z6, Z6
-	VPMAXUB 192(AX), Z7, Z7
+	VPMAXUB (AX)(R15*1), Z6, Z6
+	VPMAXUB 64(AX)(R15*1), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -20876,17 +21080,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*1)
+	VMOVUPS Z7, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -20941,8 +21145,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*1)
+	VMOVNTPS Z7, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_uint8_avx512<>()
@@ -21277,9 +21481,12 @@ block_store_stream:
 // func sum_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -21287,8 +21494,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -21298,8 +21505,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VPADDW (AX), Z4, Z4
 	VPADDW 64(AX), Z5, Z5
-	VPADDW 128(AX), Z6, Z6
-	VPADDW 192(AX), Z7, Z7
+	VPADDW (AX)(R15*2), Z6, Z6
+	VPADDW 64(AX)(R15*2), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -21316,17 +21523,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -21381,16 +21588,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func prod_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -21398,8 +21608,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -21409,8 +21619,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMULLW (AX), Z4, Z4
 	VPMULLW 64(AX), Z5, Z5
-	VPMULLW 128(AX), Z6, Z6
-	VPMULLW 192(AX), Z7, Z7
+	VPMULLW (AX)(R15*2), Z6, Z6
+	VPMULLW 64(AX)(R15*2), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -21427,17 +21637,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -21492,16 +21702,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func min_int16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_int16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -21509,8 +21722,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -21520,8 +21733,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMINSW (AX), Z4, Z4
 	VPMINSW 64(AX), Z5, Z5
-	VPMINSW 128(AX), Z6, Z6
-	VPMINSW 192(AX), Z7, Z7
+	VPMINSW (AX)(R15*2), Z6, Z6
+	VPMINSW 64(AX)(R15*2), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -21538,17 +21751,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -21603,16 +21816,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_int16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_int16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -21620,8 +21836,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -21631,8 +21847,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMAXSW (AX), Z4, Z4
 	VPMAXSW 64(AX), Z5, Z5
-	VPMAXSW 128(AX), Z6, Z6
-	VPMAXSW 192(AX), Z7, Z7
+	VPMAXSW (AX)(R15*2), Z6, Z6
+	VPMAXSW 64(AX)(R15*2), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -21649,17 +21865,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -21714,8 +21930,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_int16_avx512<>()
@@ -22065,9 +22281,12 @@ block_store_stream:
 // func and_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·and_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22075,8 +22294,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22086,8 +22305,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VANDPS (AX), Z4, Z4
 	VANDPS 64(AX), Z5, Z5
-	VANDPS 128(AX), Z6, Z6
-	VANDPS 192(AX), Z7, Z7
+	VANDPS (AX)(R15*2), Z6, Z6
+	VANDPS 64(AX)(R15*2), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -22104,17 +22323,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -22169,16 +22388,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func or_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·or_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22186,8 +22408,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22197,8 +22419,8 @@ block_src:
 	LEAQ  (AX)(SI*2), AX
 	VORPS (AX), Z4, Z4
 	VORPS 64(AX), Z5, Z5
-	VORPS 128(AX), Z6, Z6
-	VORPS 192(AX), Z7, Z7
+	VORPS (AX)(R15*2), Z6, Z6
+	VORPS 64(AX)(R15*2), Z7, Z7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -22215,17 +22437,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -22280,16 +22502,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func xor_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·xor_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22297,8 +22522,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22308,8 +22533,8 @@ block_src:
 	LEAQ   (AX)(SI*2), AX
 	VXORPS (AX), Z4, Z4
 	VXORPS 64(AX), Z5, Z5
-	VXORPS 128(AX), Z6, Z6
-	VXORPS 192(AX), Z7, Z7
+	VXORPS (AX)(R15*2), Z6, Z6
+	VXORPS 64(AX)(R15*2), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -22326,17 +22551,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -22391,16 +22616,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func min_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22408,8 +22636,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22419,8 +22647,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMINUW (AX), Z4, Z4
 	VPMINUW 64(AX), Z5, Z5
-	VPMINUW 128(AX), Z6, Z6
-	VPMINUW 192(AX), Z7, Z7
+	VPMINUW (AX)(R15*2), Z6, Z6
+	VPMINUW 64(AX)(R15*2), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -22437,17 +22665,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -22502,16 +22730,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_uint16_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_uint16_avx512<>(SB), NOSPLIT, $0
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22519,8 +22750,8 @@ block_loop:
 	LEAQ    (AX)(SI*2), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*2), Z6
+	VMOVUPS 64(AX)(R15*2), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22530,8 +22761,8 @@ block_src:
 	LEAQ    (AX)(SI*2), AX
 	VPMAXUW (AX), Z4, Z4
 	VPMAXUW 64(AX), Z5, Z5
-	VPMAXUW 128(AX), Z6, Z6
-	VPMAXUW 192(AX), Z7, Z7
+	VPMAXUW (AX)(R15*2), Z6, Z6
+	VPMAXUW 64(AX)(R15*2), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -22548,17 +22779,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*2)
+	VMOVUPS Z7, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -22613,8 +22844,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*2)
+	VMOVNTPS Z7, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_uint16_avx512<>()
@@ -22964,9 +23195,12 @@ block_store_stream:
 // func sum_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -22974,8 +23208,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -22985,8 +23219,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VPADDD (AX), Z4, Z4
 	VPADDD 64(AX), Z5, Z5
-	VPADDD 128(AX), Z6, Z6
-	VPADDD 192(AX), Z7, Z7
+	VPADDD (AX)(R15*4), Z6, Z6
+	VPADDD 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -23003,17 +23237,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23068,16 +23302,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23085,8 +23322,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23096,8 +23333,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMULLD (AX), Z4, Z4
 	VPMULLD 64(AX), Z5, Z5
-	VPMULLD 128(AX), Z6, Z6
-	VPMULLD 192(AX), Z7, Z7
+	VPMULLD (AX)(R15*4), Z6, Z6
+	VPMULLD 64(AX)(R15*4), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -23114,17 +23351,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23179,16 +23416,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_int32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_int32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23196,8 +23436,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23207,8 +23447,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMINSD (AX), Z4, Z4
 	VPMINSD 64(AX), Z5, Z5
-	VPMINSD 128(AX), Z6, Z6
-	VPMINSD 192(AX), Z7, Z7
+	VPMINSD (AX)(R15*4), Z6, Z6
+	VPMINSD 64(AX)(R15*4), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -23225,17 +23465,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23290,16 +23530,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_int32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_int32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23307,8 +23550,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23318,8 +23561,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMAXSD (AX), Z4, Z4
 	VPMAXSD 64(AX), Z5, Z5
-	VPMAXSD 128(AX), Z6, Z6
-	VPMAXSD 192(AX), Z7, Z7
+	VPMAXSD (AX)(R15*4), Z6, Z6
+	VPMAXSD 64(AX)(R15*4), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -23336,17 +23579,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23401,8 +23644,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_int32_avx512<>()
@@ -23420,9 +23663,12 @@ TEXT ·avg_int32_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23432,8 +23678,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z9
 	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS 192(AX), Z12
+	VMOVUPS (AX)(R15*8), Z11
+	VMOVUPS 64(AX)(R15*8), Z12
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -23443,8 +23689,8 @@ block_wide:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Z9, Z9
 	VPADDQ 64(AX), Z10, Z10
-	VPADDQ 128(AX), Z11, Z11
-	VPADDQ 192(AX), Z12, Z12
+	VPADDQ (AX)(R15*8), Z11, Z11
+	VPADDQ 64(AX)(R15*8), Z12, Z12
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -23457,8 +23703,8 @@ block_first:
 	LEAQ      (AX)(SI*4), AX
 	VPMOVSXDQ (AX), Z9
 	VPMOVSXDQ 32(AX), Z10
-	VPMOVSXDQ 64(AX), Z11
-	VPMOVSXDQ 96(AX), Z12
+	VPMOVSXDQ (AX)(R15*4), Z11
+	VPMOVSXDQ 32(AX)(R15*4), Z12
 	ADDQ      $0x18, BX
 
 block_others:
@@ -23472,9 +23718,9 @@ block_src:
 	VPADDQ    Z3, Z9, Z9
 	VPMOVSXDQ 32(AX), Z3
 	VPADDQ    Z3, Z10, Z10
-	VPMOVSXDQ 64(AX), Z3
+	VPMOVSXDQ (AX)(R15*4), Z3
 	VPADDQ    Z3, Z11, Z11
-	VPMOVSXDQ 96(AX), Z3
+	VPMOVSXDQ 32(AX)(R15*4), Z3
 	VPADDQ    Z3, Z12, Z12
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -23586,8 +23832,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
-	VMOVUPS Y11, 64(AX)
-	VMOVUPS Y12, 96(AX)
+	VMOVUPS Y11, (AX)(R15*4)
+	VMOVUPS Y12, 32(AX)(R15*4)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -23607,8 +23853,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
-	VMOVUPS Z11, 128(AX)
-	VMOVUPS Z12, 192(AX)
+	VMOVUPS Z11, (AX)(R15*8)
+	VMOVUPS Z12, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -23616,10 +23862,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23736,8 +23982,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y9, (AX)
 	VMOVNTPS Y10, 32(AX)
-	VMOVNTPS Y11, 64(AX)
-	VMOVNTPS Y12, 96(AX)
+	VMOVNTPS Y11, (AX)(R15*4)
+	VMOVNTPS Y12, 32(AX)(R15*4)
 	JMP      block_narrow_next
 
 block_store_stream:
@@ -23745,16 +23991,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z9, (AX)
 	VMOVNTPS Z10, 64(AX)
-	VMOVNTPS Z11, 128(AX)
-	VMOVNTPS Z12, 192(AX)
+	VMOVNTPS Z11, (AX)(R15*8)
+	VMOVNTPS Z12, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func and_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·and_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23762,8 +24011,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23773,8 +24022,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VANDPS (AX), Z4, Z4
 	VANDPS 64(AX), Z5, Z5
-	VANDPS 128(AX), Z6, Z6
-	VANDPS 192(AX), Z7, Z7
+	VANDPS (AX)(R15*4), Z6, Z6
+	VANDPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -23791,17 +24040,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23856,16 +24105,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func or_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·or_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23873,8 +24125,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23884,8 +24136,8 @@ block_src:
 	LEAQ  (AX)(SI*4), AX
 	VORPS (AX), Z4, Z4
 	VORPS 64(AX), Z5, Z5
-	VORPS 128(AX), Z6, Z6
-	VORPS 192(AX), Z7, Z7
+	VORPS (AX)(R15*4), Z6, Z6
+	VORPS 64(AX)(R15*4), Z7, Z7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -23902,17 +24154,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -23967,16 +24219,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func xor_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·xor_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -23984,8 +24239,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -23995,8 +24250,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VXORPS (AX), Z4, Z4
 	VXORPS 64(AX), Z5, Z5
-	VXORPS 128(AX), Z6, Z6
-	VXORPS 192(AX), Z7, Z7
+	VXORPS (AX)(R15*4), Z6, Z6
+	VXORPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -24013,17 +24268,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24078,16 +24333,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24095,8 +24353,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -24106,8 +24364,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMINUD (AX), Z4, Z4
 	VPMINUD 64(AX), Z5, Z5
-	VPMINUD 128(AX), Z6, Z6
-	VPMINUD 192(AX), Z7, Z7
+	VPMINUD (AX)(R15*4), Z6, Z6
+	VPMINUD 64(AX)(R15*4), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -24124,17 +24382,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24189,16 +24447,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_uint32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_uint32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24206,8 +24467,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -24217,8 +24478,8 @@ block_src:
 	LEAQ    (AX)(SI*4), AX
 	VPMAXUD (AX), Z4, Z4
 	VPMAXUD 64(AX), Z5, Z5
-	VPMAXUD 128(AX), Z6, Z6
-	VPMAXUD 192(AX), Z7, Z7
+	VPMAXUD (AX)(R15*4), Z6, Z6
+	VPMAXUD 64(AX)(R15*4), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -24235,17 +24496,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24300,8 +24561,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_uint32_avx512<>()
@@ -24319,9 +24580,12 @@ TEXT ·avg_uint32_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24331,8 +24595,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z9
 	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS 192(AX), Z12
+	VMOVUPS (AX)(R15*8), Z11
+	VMOVUPS 64(AX)(R15*8), Z12
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -24342,8 +24606,8 @@ block_wide:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Z9, Z9
 	VPADDQ 64(AX), Z10, Z10
-	VPADDQ 128(AX), Z11, Z11
-	VPADDQ 192(AX), Z12, Z12
+	VPADDQ (AX)(R15*8), Z11, Z11
+	VPADDQ 64(AX)(R15*8), Z12, Z12
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -24356,8 +24620,8 @@ block_first:
 	LEAQ      (AX)(SI*4), AX
 	VPMOVZXDQ (AX), Z9
 	VPMOVZXDQ 32(AX), Z10
-	VPMOVZXDQ 64(AX), Z11
-	VPMOVZXDQ 96(AX), Z12
+	VPMOVZXDQ (AX)(R15*4), Z11
+	VPMOVZXDQ 32(AX)(R15*4), Z12
 	ADDQ      $0x18, BX
 
 block_others:
@@ -24371,9 +24635,9 @@ block_src:
 	VPADDQ    Z3, Z9, Z9
 	VPMOVZXDQ 32(AX), Z3
 	VPADDQ    Z3, Z10, Z10
-	VPMOVZXDQ 64(AX), Z3
+	VPMOVZXDQ (AX)(R15*4), Z3
 	VPADDQ    Z3, Z11, Z11
-	VPMOVZXDQ 96(AX), Z3
+	VPMOVZXDQ 32(AX)(R15*4), Z3
 	VPADDQ    Z3, Z12, Z12
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -24485,8 +24749,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
-	VMOVUPS Y11, 64(AX)
-	VMOVUPS Y12, 96(AX)
+	VMOVUPS Y11, (AX)(R15*4)
+	VMOVUPS Y12, 32(AX)(R15*4)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -24506,8 +24770,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
-	VMOVUPS Z11, 128(AX)
-	VMOVUPS Z12, 192(AX)
+	VMOVUPS Z11, (AX)(R15*8)
+	VMOVUPS Z12, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -24515,10 +24779,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24635,8 +24899,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y9, (AX)
 	VMOVNTPS Y10, 32(AX)
-	VMOVNTPS Y11, 64(AX)
-	VMOVNTPS Y12, 96(AX)
+	VMOVNTPS Y11, (AX)(R15*4)
+	VMOVNTPS Y12, 32(AX)(R15*4)
 	JMP      block_narrow_next
 
 block_store_stream:
@@ -24644,16 +24908,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z9, (AX)
 	VMOVNTPS Z10, 64(AX)
-	VMOVNTPS Z11, 128(AX)
-	VMOVNTPS Z12, 192(AX)
+	VMOVNTPS Z11, (AX)(R15*8)
+	VMOVNTPS Z12, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func sum_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24661,8 +24928,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -24672,8 +24939,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Z4, Z4
 	VPADDQ 64(AX), Z5, Z5
-	VPADDQ 128(AX), Z6, Z6
-	VPADDQ 192(AX), Z7, Z7
+	VPADDQ (AX)(R15*8), Z6, Z6
+	VPADDQ 64(AX)(R15*8), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -24690,17 +24957,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24755,16 +25022,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func prod_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·prod_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24772,8 +25042,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -24783,8 +25053,8 @@ block_src:
 	LEAQ    (AX)(SI*8), AX
 	VPMULLQ (AX), Z4, Z4
 	VPMULLQ 64(AX), Z5, Z5
-	VPMULLQ 128(AX), Z6, Z6
-	VPMULLQ 192(AX), Z7, Z7
+	VPMULLQ (AX)(R15*8), Z6, Z6
+	VPMULLQ 64(AX)(R15*8), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -24801,17 +25071,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24866,16 +25136,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_int64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_int64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24883,8 +25156,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -24894,8 +25167,8 @@ block_src:
 	LEAQ    (AX)(SI*8), AX
 	VPMINSQ (AX), Z4, Z4
 	VPMINSQ 64(AX), Z5, Z5
-	VPMINSQ 128(AX), Z6, Z6
-	VPMINSQ 192(AX), Z7, Z7
+	VPMINSQ (AX)(R15*8), Z6, Z6
+	VPMINSQ 64(AX)(R15*8), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -24912,17 +25185,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -24977,16 +25250,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_int64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_int64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -24994,8 +25270,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25005,8 +25281,8 @@ block_src:
 	LEAQ    (AX)(SI*8), AX
 	VPMAXSQ (AX), Z4, Z4
 	VPMAXSQ 64(AX), Z5, Z5
-	VPMAXSQ 128(AX), Z6, Z6
-	VPMAXSQ 192(AX), Z7, Z7
+	VPMAXSQ (AX)(R15*8), Z6, Z6
+	VPMAXSQ 64(AX)(R15*8), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -25023,17 +25299,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25088,8 +25364,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_int64_avx512<>()
@@ -25102,9 +25378,12 @@ TEXT ·avg_int64_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
 	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25112,8 +25391,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z9
 	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS 192(AX), Z12
+	VMOVUPS (AX)(R15*8), Z11
+	VMOVUPS 64(AX)(R15*8), Z12
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25123,8 +25402,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Z9, Z9
 	VPADDQ 64(AX), Z10, Z10
-	VPADDQ 128(AX), Z11, Z11
-	VPADDQ 192(AX), Z12, Z12
+	VPADDQ (AX)(R15*8), Z11, Z11
+	VPADDQ 64(AX)(R15*8), Z12, Z12
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -25233,17 +25512,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
-	VMOVUPS Z11, 128(AX)
-	VMOVUPS Z12, 192(AX)
+	VMOVUPS Z11, (AX)(R15*8)
+	VMOVUPS Z12, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25324,16 +25603,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z9, (AX)
 	VMOVNTPS Z10, 64(AX)
-	VMOVNTPS Z11, 128(AX)
-	VMOVNTPS Z12, 192(AX)
+	VMOVNTPS Z11, (AX)(R15*8)
+	VMOVNTPS Z12, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func and_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·and_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25341,8 +25623,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25352,8 +25634,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VANDPS (AX), Z4, Z4
 	VANDPS 64(AX), Z5, Z5
-	VANDPS 128(AX), Z6, Z6
-	VANDPS 192(AX), Z7, Z7
+	VANDPS (AX)(R15*8), Z6, Z6
+	VANDPS 64(AX)(R15*8), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -25370,17 +25652,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25435,16 +25717,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func or_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·or_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25452,8 +25737,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25463,8 +25748,8 @@ block_src:
 	LEAQ  (AX)(SI*8), AX
 	VORPS (AX), Z4, Z4
 	VORPS 64(AX), Z5, Z5
-	VORPS 128(AX), Z6, Z6
-	VORPS 192(AX), Z7, Z7
+	VORPS (AX)(R15*8), Z6, Z6
+	VORPS 64(AX)(R15*8), Z7, Z7
 	ADDQ  $0x18, BX
 	CMPQ  BX, R11
 	JNE   block_src
@@ -25481,17 +25766,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25546,16 +25831,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func xor_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·xor_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25563,8 +25851,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25574,8 +25862,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Z4, Z4
 	VXORPS 64(AX), Z5, Z5
-	VXORPS 128(AX), Z6, Z6
-	VXORPS 192(AX), Z7, Z7
+	VXORPS (AX)(R15*8), Z6, Z6
+	VXORPS 64(AX)(R15*8), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -25592,17 +25880,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25657,16 +25945,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·min_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25674,8 +25965,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25685,8 +25976,8 @@ block_src:
 	LEAQ    (AX)(SI*8), AX
 	VPMINUQ (AX), Z4, Z4
 	VPMINUQ 64(AX), Z5, Z5
-	VPMINUQ 128(AX), Z6, Z6
-	VPMINUQ 192(AX), Z7, Z7
+	VPMINUQ (AX)(R15*8), Z6, Z6
+	VPMINUQ 64(AX)(R15*8), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -25703,17 +25994,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25768,16 +26059,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_uint64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·max_uint64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25785,8 +26079,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25796,8 +26090,8 @@ block_src:
 	LEAQ    (AX)(SI*8), AX
 	VPMAXUQ (AX), Z4, Z4
 	VPMAXUQ 64(AX), Z5, Z5
-	VPMAXUQ 128(AX), Z6, Z6
-	VPMAXUQ 192(AX), Z7, Z7
+	VPMAXUQ (AX)(R15*8), Z6, Z6
+	VPMAXUQ 64(AX)(R15*8), Z7, Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JNE     block_src
@@ -25814,17 +26108,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -25879,8 +26173,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_uint64_avx512<>()
@@ -25893,9 +26187,12 @@ TEXT ·avg_uint64_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTB Reducer_shifts+shifts_postShift+0(R8), Z7
 	VPSRLQ       $0x38, Z7, Z7
 	VPBROADCASTQ constants<>+8(SB), Z8
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -25903,8 +26200,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z9
 	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS 192(AX), Z12
+	VMOVUPS (AX)(R15*8), Z11
+	VMOVUPS 64(AX)(R15*8), Z12
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -25914,8 +26211,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VPADDQ (AX), Z9, Z9
 	VPADDQ 64(AX), Z10, Z10
-	VPADDQ 128(AX), Z11, Z11
-	VPADDQ 192(AX), Z12, Z12
+	VPADDQ (AX)(R15*8), Z11, Z11
+	VPADDQ 64(AX)(R15*8), Z12, Z12
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -26004,17 +26301,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
-	VMOVUPS Z11, 128(AX)
-	VMOVUPS Z12, 192(AX)
+	VMOVUPS Z11, (AX)(R15*8)
+	VMOVUPS Z12, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -26090,8 +26387,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z9, (AX)
 	VMOVNTPS Z10, 64(AX)
-	VMOVNTPS Z11, 128(AX)
-	VMOVNTPS Z12, 192(AX)
+	VMOVNTPS Z11, (AX)(R15*8)
+	VMOVNTPS Z12, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func sum_float16_avx512<>()
@@ -26102,9 +26399,12 @@ TEXT ·sum_float16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT Pass_Srcs+8(R9), CX
 	LEAQ    (CX)(CX*2), CX
 	LEAQ    (R10)(CX*8), DX
-	LEAQ    64(SI), CX
-	CMPQ    CX, DI
-	JGT     block_end
+	MOVQ    DI, R15
+	SUBQ    SI, R15
+	ANDQ    $-64, R15
+	JEQ     block_end
+	SHRQ    $0x01, R15
+	LEAQ    (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -26114,8 +26414,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -26125,8 +26425,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z4, Z4
 	VADDPS 64(AX), Z5, Z5
-	VADDPS 128(AX), Z6, Z6
-	VADDPS 192(AX), Z7, Z7
+	VADDPS (AX)(R15*4), Z6, Z6
+	VADDPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -26139,8 +26439,8 @@ block_first:
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z4
 	VCVTPH2PS 32(AX), Z5
-	VCVTPH2PS 64(AX), Z6
-	VCVTPH2PS 96(AX), Z7
+	VCVTPH2PS (AX)(R15*2), Z6
+	VCVTPH2PS 32(AX)(R15*2), Z7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -26154,9 +26454,9 @@ block_src:
 	VADDPS    Z3, Z4, Z4
 	VCVTPH2PS 32(AX), Z3
 	VADDPS    Z3, Z5, Z5
-	VCVTPH2PS 64(AX), Z3
+	VCVTPH2PS (AX)(R15*2), Z3
 	VADDPS    Z3, Z6, Z6
-	VCVTPH2PS 96(AX), Z3
+	VCVTPH2PS 32(AX)(R15*2), Z3
 	VADDPS    Z3, Z7, Z7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -26186,8 +26486,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -26213,8 +26513,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -26222,10 +26522,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -26338,8 +26638,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -26359,8 +26659,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_float16_avx512<>()
@@ -26371,9 +26671,12 @@ TEXT ·prod_float16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT Pass_Srcs+8(R9), CX
 	LEAQ    (CX)(CX*2), CX
 	LEAQ    (R10)(CX*8), DX
-	LEAQ    64(SI), CX
-	CMPQ    CX, DI
-	JGT     block_end
+	MOVQ    DI, R15
+	SUBQ    SI, R15
+	ANDQ    $-64, R15
+	JEQ     block_end
+	SHRQ    $0x01, R15
+	LEAQ    (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -26383,8 +26686,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -26394,8 +26697,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VMULPS (AX), Z4, Z4
 	VMULPS 64(AX), Z5, Z5
-	VMULPS 128(AX), Z6, Z6
-	VMULPS 192(AX), Z7, Z7
+	VMULPS (AX)(R15*4), Z6, Z6
+	VMULPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -26408,8 +26711,8 @@ block_first:
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z4
 	VCVTPH2PS 32(AX), Z5
-	VCVTPH2PS 64(AX), Z6
-	VCVTPH2PS 96(AX), Z7
+	VCVTPH2PS (AX)(R15*2), Z6
+	VCVTPH2PS 32(AX)(R15*2), Z7
 	ADDQ      $0x18, BX
 
 block_others:
@@ -26423,9 +26726,9 @@ block_src:
 	VMULPS    Z3, Z4, Z4
 	VCVTPH2PS 32(AX), Z3
 	VMULPS    Z3, Z5, Z5
-	VCVTPH2PS 64(AX), Z3
+	VCVTPH2PS (AX)(R15*2), Z3
 	VMULPS    Z3, Z6, Z6
-	VCVTPH2PS 96(AX), Z3
+	VCVTPH2PS 32(AX)(R15*2), Z3
 	VMULPS    Z3, Z7, Z7
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -26455,8 +26758,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y6, (AX)(R15*2)
+	VMOVUPS Y7, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -26482,8 +26785,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -26491,10 +26794,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -26607,8 +26910,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y4, (AX)
 	VMOVNTPS Y5, 32(AX)
-	VMOVNTPS Y6, 64(AX)
-	VMOVNTPS Y7, 96(AX)
+	VMOVNTPS Y6, (AX)(R15*2)
+	VMOVNTPS Y7, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -26628,8 +26931,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_float16_avx512<>()
@@ -26638,9 +26941,12 @@ TEXT ·min_float16_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+48(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
 	VPBROADCASTQ constants<>+64(SB), Z6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -26656,12 +26962,12 @@ block_loop:
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPADDW  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*2), Z9
 	VPSRAW  $0x0f, Z9, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPADDW  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*2), Z10
 	VPSRAW  $0x0f, Z10, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -26685,13 +26991,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPADDW  Z4, Z3, Z3
 	VPMINSW Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPADDW  Z4, Z3, Z3
 	VPMINSW Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -26741,17 +27047,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*2)
+	VMOVUPS Z10, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -26821,8 +27127,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*2)
+	VMOVNTPS Z10, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_float16_avx512<>()
@@ -26831,9 +27137,12 @@ TEXT ·max_float16_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+48(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
 	VPBROADCASTQ constants<>+64(SB), Z6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -26849,12 +27158,12 @@ block_loop:
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPSUBW  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*2), Z9
 	VPSRAW  $0x0f, Z9, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPSUBW  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*2), Z10
 	VPSRAW  $0x0f, Z10, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -26878,13 +27187,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPSUBW  Z4, Z3, Z3
 	VPMAXSW Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPSUBW  Z4, Z3, Z3
 	VPMAXSW Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -26934,17 +27243,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*2)
+	VMOVUPS Z10, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -27014,8 +27323,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*2)
+	VMOVNTPS Z10, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_float16_avx512<>()
@@ -27030,9 +27339,12 @@ TEXT ·avg_float16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -27042,8 +27354,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z6
 	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS 192(AX), Z9
+	VMOVUPS (AX)(R15*4), Z8
+	VMOVUPS 64(AX)(R15*4), Z9
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -27053,8 +27365,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z6, Z6
 	VADDPS 64(AX), Z7, Z7
-	VADDPS 128(AX), Z8, Z8
-	VADDPS 192(AX), Z9, Z9
+	VADDPS (AX)(R15*4), Z8, Z8
+	VADDPS 64(AX)(R15*4), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -27067,8 +27379,8 @@ block_first:
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z6
 	VCVTPH2PS 32(AX), Z7
-	VCVTPH2PS 64(AX), Z8
-	VCVTPH2PS 96(AX), Z9
+	VCVTPH2PS (AX)(R15*2), Z8
+	VCVTPH2PS 32(AX)(R15*2), Z9
 	ADDQ      $0x18, BX
 
 block_others:
@@ -27082,9 +27394,9 @@ block_src:
 	VADDPS    Z3, Z6, Z6
 	VCVTPH2PS 32(AX), Z3
 	VADDPS    Z3, Z7, Z7
-	VCVTPH2PS 64(AX), Z3
+	VCVTPH2PS (AX)(R15*2), Z3
 	VADDPS    Z3, Z8, Z8
-	VCVTPH2PS 96(AX), Z3
+	VCVTPH2PS 32(AX)(R15*2), Z3
 	VADDPS    Z3, Z9, Z9
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -27129,8 +27441,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
-	VMOVUPS Y8, 64(AX)
-	VMOVUPS Y9, 96(AX)
+	VMOVUPS Y8, (AX)(R15*2)
+	VMOVUPS Y9, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -27156,8 +27468,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
-	VMOVUPS Z8, 128(AX)
-	VMOVUPS Z9, 192(AX)
+	VMOVUPS Z8, (AX)(R15*4)
+	VMOVUPS Z9, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -27165,10 +27477,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -27290,8 +27602,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y6, (AX)
 	VMOVNTPS Y7, 32(AX)
-	VMOVNTPS Y8, 64(AX)
-	VMOVNTPS Y9, 96(AX)
+	VMOVNTPS Y8, (AX)(R15*2)
+	VMOVNTPS Y9, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan5:
@@ -27311,8 +27623,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z6, (AX)
 	VMOVNTPS Z7, 64(AX)
-	VMOVNTPS Z8, 128(AX)
-	VMOVNTPS Z9, 192(AX)
+	VMOVNTPS Z8, (AX)(R15*4)
+	VMOVNTPS Z9, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func scaled_float16_avx512<>()
@@ -27326,9 +27638,12 @@ TEXT ·scaled_float16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -27338,8 +27653,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z5
 	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX)(R15*4), Z7
+	VMOVUPS 64(AX)(R15*4), Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -27349,8 +27664,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z5, Z5
 	VADDPS 64(AX), Z6, Z6
-	VADDPS 128(AX), Z7, Z7
-	VADDPS 192(AX), Z8, Z8
+	VADDPS (AX)(R15*4), Z7, Z7
+	VADDPS 64(AX)(R15*4), Z8, Z8
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -27363,8 +27678,8 @@ block_first:
 	LEAQ      (AX)(SI*2), AX
 	VCVTPH2PS (AX), Z5
 	VCVTPH2PS 32(AX), Z6
-	VCVTPH2PS 64(AX), Z7
-	VCVTPH2PS 96(AX), Z8
+	VCVTPH2PS (AX)(R15*2), Z7
+	VCVTPH2PS 32(AX)(R15*2), Z8
 	ADDQ      $0x18, BX
 
 block_others:
@@ -27378,9 +27693,9 @@ block_src:
 	VADDPS    Z3, Z5, Z5
 	VCVTPH2PS 32(AX), Z3
 	VADDPS    Z3, Z6, Z6
-	VCVTPH2PS 64(AX), Z3
+	VCVTPH2PS (AX)(R15*2), Z3
 	VADDPS    Z3, Z7, Z7
-	VCVTPH2PS 96(AX), Z3
+	VCVTPH2PS 32(AX)(R15*2), Z3
 	VADDPS    Z3, Z8, Z8
 	ADDQ      $0x18, BX
 	CMPQ      BX, R11
@@ -27414,8 +27729,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
+	VMOVUPS Y7, (AX)(R15*2)
+	VMOVUPS Y8, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -27441,8 +27756,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*4)
+	VMOVUPS Z8, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -27450,10 +27765,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -27567,8 +27882,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y5, (AX)
 	VMOVNTPS Y6, 32(AX)
-	VMOVNTPS Y7, 64(AX)
-	VMOVNTPS Y8, 96(AX)
+	VMOVNTPS Y7, (AX)(R15*2)
+	VMOVNTPS Y8, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -27588,8 +27903,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*4)
+	VMOVNTPS Z8, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func sum_bfloat16_avx512<>()
@@ -27605,9 +27920,12 @@ TEXT ·sum_bfloat16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -27617,8 +27935,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z8
 	VMOVUPS 64(AX), Z9
-	VMOVUPS 128(AX), Z10
-	VMOVUPS 192(AX), Z11
+	VMOVUPS (AX)(R15*4), Z10
+	VMOVUPS 64(AX)(R15*4), Z11
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -27628,8 +27946,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z8, Z8
 	VADDPS 64(AX), Z9, Z9
-	VADDPS 128(AX), Z10, Z10
-	VADDPS 192(AX), Z11, Z11
+	VADDPS (AX)(R15*4), Z10, Z10
+	VADDPS 64(AX)(R15*4), Z11, Z11
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -27644,9 +27962,9 @@ block_first:
 	VPERMW.Z Z8, Z4, K4, Z8
 	VMOVUPS  32(AX), Y9
 	VPERMW.Z Z9, Z4, K4, Z9
-	VMOVUPS  64(AX), Y10
+	VMOVUPS  (AX)(R15*2), Y10
 	VPERMW.Z Z10, Z4, K4, Z10
-	VMOVUPS  96(AX), Y11
+	VMOVUPS  32(AX)(R15*2), Y11
 	VPERMW.Z Z11, Z4, K4, Z11
 	ADDQ     $0x18, BX
 
@@ -27663,10 +27981,10 @@ block_src:
 	VMOVUPS  32(AX), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VADDPS   Z3, Z9, Z9
-	VMOVUPS  64(AX), Y3
+	VMOVUPS  (AX)(R15*2), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VADDPS   Z3, Z10, Z10
-	VMOVUPS  96(AX), Y3
+	VMOVUPS  32(AX)(R15*2), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VADDPS   Z3, Z11, Z11
 	ADDQ     $0x18, BX
@@ -27713,8 +28031,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
-	VMOVUPS Y10, 64(AX)
-	VMOVUPS Y11, 96(AX)
+	VMOVUPS Y10, (AX)(R15*2)
+	VMOVUPS Y11, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -27740,8 +28058,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
-	VMOVUPS Z10, 128(AX)
-	VMOVUPS Z11, 192(AX)
+	VMOVUPS Z10, (AX)(R15*4)
+	VMOVUPS Z11, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -27749,10 +28067,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -27869,8 +28187,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y8, (AX)
 	VMOVNTPS Y9, 32(AX)
-	VMOVNTPS Y10, 64(AX)
-	VMOVNTPS Y11, 96(AX)
+	VMOVNTPS Y10, (AX)(R15*2)
+	VMOVNTPS Y11, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -27890,8 +28208,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z8, (AX)
 	VMOVNTPS Z9, 64(AX)
-	VMOVNTPS Z10, 128(AX)
-	VMOVNTPS Z11, 192(AX)
+	VMOVNTPS Z10, (AX)(R15*4)
+	VMOVNTPS Z11, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_bfloat16_avx512<>()
@@ -27907,9 +28225,12 @@ TEXT ·prod_bfloat16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -27919,8 +28240,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z8
 	VMOVUPS 64(AX), Z9
-	VMOVUPS 128(AX), Z10
-	VMOVUPS 192(AX), Z11
+	VMOVUPS (AX)(R15*4), Z10
+	VMOVUPS 64(AX)(R15*4), Z11
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -27930,8 +28251,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VMULPS (AX), Z8, Z8
 	VMULPS 64(AX), Z9, Z9
-	VMULPS 128(AX), Z10, Z10
-	VMULPS 192(AX), Z11, Z11
+	VMULPS (AX)(R15*4), Z10, Z10
+	VMULPS 64(AX)(R15*4), Z11, Z11
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -27946,9 +28267,9 @@ block_first:
 	VPERMW.Z Z8, Z4, K4, Z8
 	VMOVUPS  32(AX), Y9
 	VPERMW.Z Z9, Z4, K4, Z9
-	VMOVUPS  64(AX), Y10
+	VMOVUPS  (AX)(R15*2), Y10
 	VPERMW.Z Z10, Z4, K4, Z10
-	VMOVUPS  96(AX), Y11
+	VMOVUPS  32(AX)(R15*2), Y11
 	VPERMW.Z Z11, Z4, K4, Z11
 	ADDQ     $0x18, BX
 
@@ -27965,10 +28286,10 @@ block_src:
 	VMOVUPS  32(AX), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VMULPS   Z3, Z9, Z9
-	VMOVUPS  64(AX), Y3
+	VMOVUPS  (AX)(R15*2), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VMULPS   Z3, Z10, Z10
-	VMOVUPS  96(AX), Y3
+	VMOVUPS  32(AX)(R15*2), Y3
 	VPERMW.Z Z3, Z4, K4, Z3
 	VMULPS   Z3, Z11, Z11
 	ADDQ     $0x18, BX
@@ -28015,8 +28336,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
-	VMOVUPS Y10, 64(AX)
-	VMOVUPS Y11, 96(AX)
+	VMOVUPS Y10, (AX)(R15*2)
+	VMOVUPS Y11, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -28042,8 +28363,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
-	VMOVUPS Z10, 128(AX)
-	VMOVUPS Z11, 192(AX)
+	VMOVUPS Z10, (AX)(R15*4)
+	VMOVUPS Z11, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -28051,10 +28372,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -28171,8 +28492,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y8, (AX)
 	VMOVNTPS Y9, 32(AX)
-	VMOVNTPS Y10, 64(AX)
-	VMOVNTPS Y11, 96(AX)
+	VMOVNTPS Y10, (AX)(R15*2)
+	VMOVNTPS Y11, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -28192,8 +28513,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z8, (AX)
 	VMOVNTPS Z9, 64(AX)
-	VMOVNTPS Z10, 128(AX)
-	VMOVNTPS Z11, 192(AX)
+	VMOVNTPS Z10, (AX)(R15*4)
+	VMOVNTPS Z11, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_bfloat16_avx512<>()
@@ -28202,9 +28523,12 @@ TEXT ·min_bfloat16_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+160(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
 	VPBROADCASTQ constants<>+168(SB), Z6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -28220,12 +28544,12 @@ block_loop:
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPADDW  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*2), Z9
 	VPSRAW  $0x0f, Z9, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPADDW  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*2), Z10
 	VPSRAW  $0x0f, Z10, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -28249,13 +28573,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPADDW  Z4, Z3, Z3
 	VPMINSW Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPADDW  Z4, Z3, Z3
 	VPMINSW Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -28305,17 +28629,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*2)
+	VMOVUPS Z10, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -28385,8 +28709,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*2)
+	VMOVNTPS Z10, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func max_bfloat16_avx512<>()
@@ -28395,9 +28719,12 @@ TEXT ·max_bfloat16_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+160(SB), Z4
 	VPBROADCASTQ constants<>+56(SB), Z5
 	VPBROADCASTQ constants<>+168(SB), Z6
-	LEAQ         128(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-128, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -28413,12 +28740,12 @@ block_loop:
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPSUBW  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*2), Z9
 	VPSRAW  $0x0f, Z9, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPSUBW  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*2), Z10
 	VPSRAW  $0x0f, Z10, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -28442,13 +28769,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPSUBW  Z4, Z3, Z3
 	VPMAXSW Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPSUBW  Z4, Z3, Z3
 	VPMAXSW Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*2), Z3
 	VPSRAW  $0x0f, Z3, Z0
 	VANDPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -28498,17 +28825,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*2)
+	VMOVUPS Z10, 64(AX)(R15*2)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000040, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -28578,8 +28905,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*2)
+	VMOVNTPS Z10, 64(AX)(R15*2)
 	JMP      block_store_next
 
 // func avg_bfloat16_avx512<>()
@@ -28600,9 +28927,12 @@ TEXT ·avg_bfloat16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -28612,8 +28942,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z11
 	VMOVUPS 64(AX), Z12
-	VMOVUPS 128(AX), Z13
-	VMOVUPS 192(AX), Z14
+	VMOVUPS (AX)(R15*4), Z13
+	VMOVUPS 64(AX)(R15*4), Z14
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -28623,8 +28953,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z11, Z11
 	VADDPS 64(AX), Z12, Z12
-	VADDPS 128(AX), Z13, Z13
-	VADDPS 192(AX), Z14, Z14
+	VADDPS (AX)(R15*4), Z13, Z13
+	VADDPS 64(AX)(R15*4), Z14, Z14
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -28641,10 +28971,10 @@ block_first:
 	VMOVUPS  32(AX), Y12
 	VPERMW.Z Z12, Z6, K4, Z12
 	VMULPS   Z7, Z12, Z12
-	VMOVUPS  64(AX), Y13
+	VMOVUPS  (AX)(R15*2), Y13
 	VPERMW.Z Z13, Z6, K4, Z13
 	VMULPS   Z7, Z13, Z13
-	VMOVUPS  96(AX), Y14
+	VMOVUPS  32(AX)(R15*2), Y14
 	VPERMW.Z Z14, Z6, K4, Z14
 	VMULPS   Z7, Z14, Z14
 	ADDQ     $0x18, BX
@@ -28664,11 +28994,11 @@ block_src:
 	VPERMW.Z Z3, Z6, K4, Z3
 	VMULPS   Z7, Z3, Z3
 	VADDPS   Z3, Z12, Z12
-	VMOVUPS  64(AX), Y3
+	VMOVUPS  (AX)(R15*2), Y3
 	VPERMW.Z Z3, Z6, K4, Z3
 	VMULPS   Z7, Z3, Z3
 	VADDPS   Z3, Z13, Z13
-	VMOVUPS  96(AX), Y3
+	VMOVUPS  32(AX)(R15*2), Y3
 	VPERMW.Z Z3, Z6, K4, Z3
 	VMULPS   Z7, Z3, Z3
 	VADDPS   Z3, Z14, Z14
@@ -28731,8 +29061,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y11, (AX)
 	VMOVUPS Y12, 32(AX)
-	VMOVUPS Y13, 64(AX)
-	VMOVUPS Y14, 96(AX)
+	VMOVUPS Y13, (AX)(R15*2)
+	VMOVUPS Y14, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -28758,8 +29088,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z11, (AX)
 	VMOVUPS Z12, 64(AX)
-	VMOVUPS Z13, 128(AX)
-	VMOVUPS Z14, 192(AX)
+	VMOVUPS Z13, (AX)(R15*4)
+	VMOVUPS Z14, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -28767,10 +29097,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -28898,8 +29228,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y11, (AX)
 	VMOVNTPS Y12, 32(AX)
-	VMOVNTPS Y13, 64(AX)
-	VMOVNTPS Y14, 96(AX)
+	VMOVNTPS Y13, (AX)(R15*2)
+	VMOVNTPS Y14, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan5:
@@ -28919,8 +29249,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z11, (AX)
 	VMOVNTPS Z12, 64(AX)
-	VMOVNTPS Z13, 128(AX)
-	VMOVNTPS Z14, 192(AX)
+	VMOVNTPS Z13, (AX)(R15*4)
+	VMOVNTPS Z14, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func scaled_bfloat16_avx512<>()
@@ -28939,9 +29269,12 @@ TEXT ·scaled_bfloat16_avx512<>(SB), NOSPLIT, $0
 	CMOVQGT      Pass_Srcs+8(R9), CX
 	LEAQ         (CX)(CX*2), CX
 	LEAQ         (R10)(CX*8), DX
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -28951,8 +29284,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z9
 	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS 192(AX), Z12
+	VMOVUPS (AX)(R15*4), Z11
+	VMOVUPS 64(AX)(R15*4), Z12
 	ADDQ    $0x18, BX
 	CMPQ    BX, DX
 	JEQ     block_wide_end
@@ -28962,8 +29295,8 @@ block_wide:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z9, Z9
 	VADDPS 64(AX), Z10, Z10
-	VADDPS 128(AX), Z11, Z11
-	VADDPS 192(AX), Z12, Z12
+	VADDPS (AX)(R15*4), Z11, Z11
+	VADDPS 64(AX)(R15*4), Z12, Z12
 	ADDQ   $0x18, BX
 	CMPQ   BX, DX
 	JNE    block_wide
@@ -28978,9 +29311,9 @@ block_first:
 	VPERMW.Z Z9, Z5, K4, Z9
 	VMOVUPS  32(AX), Y10
 	VPERMW.Z Z10, Z5, K4, Z10
-	VMOVUPS  64(AX), Y11
+	VMOVUPS  (AX)(R15*2), Y11
 	VPERMW.Z Z11, Z5, K4, Z11
-	VMOVUPS  96(AX), Y12
+	VMOVUPS  32(AX)(R15*2), Y12
 	VPERMW.Z Z12, Z5, K4, Z12
 	ADDQ     $0x18, BX
 
@@ -28997,10 +29330,10 @@ block_src:
 	VMOVUPS  32(AX), Y3
 	VPERMW.Z Z3, Z5, K4, Z3
 	VADDPS   Z3, Z10, Z10
-	VMOVUPS  64(AX), Y3
+	VMOVUPS  (AX)(R15*2), Y3
 	VPERMW.Z Z3, Z5, K4, Z3
 	VADDPS   Z3, Z11, Z11
-	VMOVUPS  96(AX), Y3
+	VMOVUPS  32(AX)(R15*2), Y3
 	VPERMW.Z Z3, Z5, K4, Z3
 	VADDPS   Z3, Z12, Z12
 	ADDQ     $0x18, BX
@@ -29051,8 +29384,8 @@ block_narrow:
 block_narrow_cached:
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
-	VMOVUPS Y11, 64(AX)
-	VMOVUPS Y12, 96(AX)
+	VMOVUPS Y11, (AX)(R15*2)
+	VMOVUPS Y12, 32(AX)(R15*2)
 
 block_narrow_next:
 	ADDQ $0x18, BX
@@ -29078,8 +29411,8 @@ block_store:
 block_store_cached:
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
-	VMOVUPS Z11, 128(AX)
-	VMOVUPS Z12, 192(AX)
+	VMOVUPS Z11, (AX)(R15*4)
+	VMOVUPS Z12, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
@@ -29087,10 +29420,10 @@ block_store_next:
 	JNE  block_store
 
 block_stored:
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -29208,8 +29541,8 @@ block_narrow_stream:
 	JNE      block_narrow_cached
 	VMOVNTPS Y9, (AX)
 	VMOVNTPS Y10, 32(AX)
-	VMOVNTPS Y11, 64(AX)
-	VMOVNTPS Y12, 96(AX)
+	VMOVNTPS Y11, (AX)(R15*2)
+	VMOVNTPS Y12, 32(AX)(R15*2)
 	JMP      block_narrow_next
 
 nan3:
@@ -29229,8 +29562,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z9, (AX)
 	VMOVNTPS Z10, 64(AX)
-	VMOVNTPS Z11, 128(AX)
-	VMOVNTPS Z12, 192(AX)
+	VMOVNTPS Z11, (AX)(R15*4)
+	VMOVNTPS Z12, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func sum_float32_avx512<>()
@@ -29238,9 +29571,12 @@ block_store_stream:
 TEXT ·sum_float32_avx512<>(SB), NOSPLIT, $0
 	CMPQ R13, R12
 	JNE  long_end
-	LEAQ 128(SI), CX
-	CMPQ CX, DI
-	JGT  long_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-128, R15
+	JEQ  long_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 long_loop:
 	MOVQ    R10, BX
@@ -29250,10 +29586,10 @@ long_loop:
 	VMOVUPS 64(AX), Z5
 	VMOVUPS 128(AX), Z6
 	VMOVUPS 192(AX), Z7
-	VMOVUPS 256(AX), Z8
-	VMOVUPS 320(AX), Z9
-	VMOVUPS 384(AX), Z10
-	VMOVUPS 448(AX), Z11
+	VMOVUPS (AX)(R15*4), Z8
+	VMOVUPS 64(AX)(R15*4), Z9
+	VMOVUPS 128(AX)(R15*4), Z10
+	VMOVUPS 192(AX)(R15*4), Z11
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     long_src_end
@@ -29265,10 +29601,10 @@ long_src:
 	VADDPS 64(AX), Z5, Z5
 	VADDPS 128(AX), Z6, Z6
 	VADDPS 192(AX), Z7, Z7
-	VADDPS 256(AX), Z8, Z8
-	VADDPS 320(AX), Z9, Z9
-	VADDPS 384(AX), Z10, Z10
-	VADDPS 448(AX), Z11, Z11
+	VADDPS (AX)(R15*4), Z8, Z8
+	VADDPS 64(AX)(R15*4), Z9, Z9
+	VADDPS 128(AX)(R15*4), Z10, Z10
+	VADDPS 192(AX)(R15*4), Z11, Z11
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    long_src
@@ -29293,22 +29629,25 @@ long_store:
 	VMOVUPS Z5, 64(AX)
 	VMOVUPS Z6, 128(AX)
 	VMOVUPS Z7, 192(AX)
-	VMOVUPS Z8, 256(AX)
-	VMOVUPS Z9, 320(AX)
-	VMOVUPS Z10, 384(AX)
-	VMOVUPS Z11, 448(AX)
+	VMOVUPS Z8, (AX)(R15*4)
+	VMOVUPS Z9, 64(AX)(R15*4)
+	VMOVUPS Z10, 128(AX)(R15*4)
+	VMOVUPS Z11, 192(AX)(R15*4)
 	ADDQ    $0x18, BX
 	CMPQ    BX, R14
 	JNE     long_store
-	MOVQ    CX, SI
-	LEAQ    128(SI), CX
-	CMPQ    CX, DI
-	JLE     long_loop
+	ADDQ    $0x00000040, SI
+	CMPQ    SI, CX
+	JNE     long_loop
+	ADDQ    R15, SI
 
 long_end:
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -29316,8 +29655,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -29327,8 +29666,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z4, Z4
 	VADDPS 64(AX), Z5, Z5
-	VADDPS 128(AX), Z6, Z6
-	VADDPS 192(AX), Z7, Z7
+	VADDPS (AX)(R15*4), Z6, Z6
+	VADDPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -29351,17 +29690,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -29451,16 +29790,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func prod_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_float32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -29468,8 +29810,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -29479,8 +29821,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VMULPS (AX), Z4, Z4
 	VMULPS 64(AX), Z5, Z5
-	VMULPS 128(AX), Z6, Z6
-	VMULPS 192(AX), Z7, Z7
+	VMULPS (AX)(R15*4), Z6, Z6
+	VMULPS 64(AX)(R15*4), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -29503,17 +29845,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -29583,16 +29925,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func min_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·min_float32_avx512<>(SB), NOSPLIT, $0
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-64, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -29600,8 +29945,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*4), Z6
+	VMOVUPS 64(AX)(R15*4), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -29617,11 +29962,11 @@ block_src:
 	VMINPS  Z5, Z1, Z0
 	VMINPS  Z1, Z5, Z5
 	VORPS   Z0, Z5, Z5
-	VMOVUPS 128(AX), Z1
+	VMOVUPS (AX)(R15*4), Z1
 	VMINPS  Z6, Z1, Z0
 	VMINPS  Z1, Z6, Z6
 	VORPS   Z0, Z6, Z6
-	VMOVUPS 192(AX), Z1
+	VMOVUPS 64(AX)(R15*4), Z1
 	VMINPS  Z7, Z1, Z0
 	VMINPS  Z1, Z7, Z7
 	VORPS   Z0, Z7, Z7
@@ -29647,17 +29992,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*4)
+	VMOVUPS Z7, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -29729,17 +30074,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*4)
+	VMOVNTPS Z7, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func max_float32_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·max_float32_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+176(SB), Z4
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -29747,8 +30095,8 @@ block_loop:
 	LEAQ   (AX)(SI*4), AX
 	VXORPS (AX), Z4, Z5
 	VXORPS 64(AX), Z4, Z6
-	VXORPS 128(AX), Z4, Z7
-	VXORPS 192(AX), Z4, Z8
+	VXORPS (AX)(R15*4), Z4, Z7
+	VXORPS 64(AX)(R15*4), Z4, Z8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -29764,11 +30112,11 @@ block_src:
 	VMINPS Z6, Z3, Z0
 	VMINPS Z3, Z6, Z6
 	VORPS  Z0, Z6, Z6
-	VXORPS 128(AX), Z4, Z3
+	VXORPS (AX)(R15*4), Z4, Z3
 	VMINPS Z7, Z3, Z0
 	VMINPS Z3, Z7, Z7
 	VORPS  Z0, Z7, Z7
-	VXORPS 192(AX), Z4, Z3
+	VXORPS 64(AX)(R15*4), Z4, Z3
 	VMINPS Z8, Z3, Z0
 	VMINPS Z3, Z8, Z8
 	VORPS  Z0, Z8, Z8
@@ -29798,17 +30146,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*4)
+	VMOVUPS Z8, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -29883,8 +30231,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*4)
+	VMOVNTPS Z8, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func avg_float32_avx512<>()
@@ -29894,9 +30242,12 @@ TEXT ·avg_float32_avx512<>(SB), NOSPLIT, $0
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Z4
 	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -29904,8 +30255,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z6
 	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS 192(AX), Z9
+	VMOVUPS (AX)(R15*4), Z8
+	VMOVUPS 64(AX)(R15*4), Z9
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -29915,8 +30266,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z6, Z6
 	VADDPS 64(AX), Z7, Z7
-	VADDPS 128(AX), Z8, Z8
-	VADDPS 192(AX), Z9, Z9
+	VADDPS (AX)(R15*4), Z8, Z8
+	VADDPS 64(AX)(R15*4), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -29957,17 +30308,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
-	VMOVUPS Z8, 128(AX)
-	VMOVUPS Z9, 192(AX)
+	VMOVUPS Z8, (AX)(R15*4)
+	VMOVUPS Z9, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30049,8 +30400,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z6, (AX)
 	VMOVNTPS Z7, 64(AX)
-	VMOVNTPS Z8, 128(AX)
-	VMOVNTPS Z9, 192(AX)
+	VMOVNTPS Z8, (AX)(R15*4)
+	VMOVNTPS Z9, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func scaled_float32_avx512<>()
@@ -30059,9 +30410,12 @@ TEXT ·scaled_float32_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
 	VCVTSD2SS    X4, X4, X4
 	VBROADCASTSS X4, Z4
-	LEAQ         64(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-64, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30069,8 +30423,8 @@ block_loop:
 	LEAQ    (AX)(SI*4), AX
 	VMOVUPS (AX), Z5
 	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX)(R15*4), Z7
+	VMOVUPS 64(AX)(R15*4), Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30080,8 +30434,8 @@ block_src:
 	LEAQ   (AX)(SI*4), AX
 	VADDPS (AX), Z5, Z5
 	VADDPS 64(AX), Z6, Z6
-	VADDPS 128(AX), Z7, Z7
-	VADDPS 192(AX), Z8, Z8
+	VADDPS (AX)(R15*4), Z7, Z7
+	VADDPS 64(AX)(R15*4), Z8, Z8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -30112,17 +30466,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*4)
+	VMOVUPS Z8, 64(AX)(R15*4)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 64(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000020, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30197,16 +30551,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*4)
+	VMOVNTPS Z8, 64(AX)(R15*4)
 	JMP      block_store_next
 
 // func sum_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·sum_float64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30214,8 +30571,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30225,8 +30582,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Z4, Z4
 	VADDPD 64(AX), Z5, Z5
-	VADDPD 128(AX), Z6, Z6
-	VADDPD 192(AX), Z7, Z7
+	VADDPD (AX)(R15*8), Z6, Z6
+	VADDPD 64(AX)(R15*8), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -30249,17 +30606,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30329,16 +30686,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func prod_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·prod_float64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30346,8 +30706,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30357,8 +30717,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VMULPD (AX), Z4, Z4
 	VMULPD 64(AX), Z5, Z5
-	VMULPD 128(AX), Z6, Z6
-	VMULPD 192(AX), Z7, Z7
+	VMULPD (AX)(R15*8), Z6, Z6
+	VMULPD 64(AX)(R15*8), Z7, Z7
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -30381,17 +30741,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30461,16 +30821,19 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func min_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·min_float64_avx512<>(SB), NOSPLIT, $0
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JGT  block_end
+	MOVQ DI, R15
+	SUBQ SI, R15
+	ANDQ $-32, R15
+	JEQ  block_end
+	SHRQ $0x01, R15
+	LEAQ (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30478,8 +30841,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z4
 	VMOVUPS 64(AX), Z5
-	VMOVUPS 128(AX), Z6
-	VMOVUPS 192(AX), Z7
+	VMOVUPS (AX)(R15*8), Z6
+	VMOVUPS 64(AX)(R15*8), Z7
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30495,11 +30858,11 @@ block_src:
 	VMINPD  Z5, Z1, Z0
 	VMINPD  Z1, Z5, Z5
 	VORPS   Z0, Z5, Z5
-	VMOVUPS 128(AX), Z1
+	VMOVUPS (AX)(R15*8), Z1
 	VMINPD  Z6, Z1, Z0
 	VMINPD  Z1, Z6, Z6
 	VORPS   Z0, Z6, Z6
-	VMOVUPS 192(AX), Z1
+	VMOVUPS 64(AX)(R15*8), Z1
 	VMINPD  Z7, Z1, Z0
 	VMINPD  Z1, Z7, Z7
 	VORPS   Z0, Z7, Z7
@@ -30525,17 +30888,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
-	VMOVUPS Z6, 128(AX)
-	VMOVUPS Z7, 192(AX)
+	VMOVUPS Z6, (AX)(R15*8)
+	VMOVUPS Z7, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30607,17 +30970,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z4, (AX)
 	VMOVNTPS Z5, 64(AX)
-	VMOVNTPS Z6, 128(AX)
-	VMOVNTPS Z7, 192(AX)
+	VMOVNTPS Z6, (AX)(R15*8)
+	VMOVNTPS Z7, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func max_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·max_float64_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+32(SB), Z4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ   R10, BX
@@ -30625,8 +30991,8 @@ block_loop:
 	LEAQ   (AX)(SI*8), AX
 	VXORPS (AX), Z4, Z5
 	VXORPS 64(AX), Z4, Z6
-	VXORPS 128(AX), Z4, Z7
-	VXORPS 192(AX), Z4, Z8
+	VXORPS (AX)(R15*8), Z4, Z7
+	VXORPS 64(AX)(R15*8), Z4, Z8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JEQ    block_src_end
@@ -30642,11 +31008,11 @@ block_src:
 	VMINPD Z6, Z3, Z0
 	VMINPD Z3, Z6, Z6
 	VORPS  Z0, Z6, Z6
-	VXORPS 128(AX), Z4, Z3
+	VXORPS (AX)(R15*8), Z4, Z3
 	VMINPD Z7, Z3, Z0
 	VMINPD Z3, Z7, Z7
 	VORPS  Z0, Z7, Z7
-	VXORPS 192(AX), Z4, Z3
+	VXORPS 64(AX)(R15*8), Z4, Z3
 	VMINPD Z8, Z3, Z0
 	VMINPD Z3, Z8, Z8
 	VORPS  Z0, Z8, Z8
@@ -30676,17 +31042,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*8)
+	VMOVUPS Z8, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30761,8 +31127,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*8)
+	VMOVNTPS Z8, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func avg_float64_avx512<>()
@@ -30771,9 +31137,12 @@ TEXT ·avg_float64_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
 	VBROADCASTSS Reducer_floatFinish+floatFinish_reciprocal+0(R8), Z5
 	VCVTPS2PD    Y5, Z5
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30781,8 +31150,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z6
 	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS 192(AX), Z9
+	VMOVUPS (AX)(R15*8), Z8
+	VMOVUPS 64(AX)(R15*8), Z9
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30792,8 +31161,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Z6, Z6
 	VADDPD 64(AX), Z7, Z7
-	VADDPD 128(AX), Z8, Z8
-	VADDPD 192(AX), Z9, Z9
+	VADDPD (AX)(R15*8), Z8, Z8
+	VADDPD 64(AX)(R15*8), Z9, Z9
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -30834,17 +31203,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
-	VMOVUPS Z8, 128(AX)
-	VMOVUPS Z9, 192(AX)
+	VMOVUPS Z8, (AX)(R15*8)
+	VMOVUPS Z9, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -30926,17 +31295,20 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z6, (AX)
 	VMOVNTPS Z7, 64(AX)
-	VMOVNTPS Z8, 128(AX)
-	VMOVNTPS Z9, 192(AX)
+	VMOVNTPS Z8, (AX)(R15*8)
+	VMOVNTPS Z9, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func scaled_float64_avx512<>()
 // Requires: AVX, AVX512BW, AVX512F, BMI2, MMX+
 TEXT ·scaled_float64_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ Reducer_floatFinish+floatFinish_operand+0(R8), Z4
-	LEAQ         32(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-32, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -30944,8 +31316,8 @@ block_loop:
 	LEAQ    (AX)(SI*8), AX
 	VMOVUPS (AX), Z5
 	VMOVUPS 64(AX), Z6
-	VMOVUPS 128(AX), Z7
-	VMOVUPS 192(AX), Z8
+	VMOVUPS (AX)(R15*8), Z7
+	VMOVUPS 64(AX)(R15*8), Z8
 	ADDQ    $0x18, BX
 	CMPQ    BX, R11
 	JEQ     block_src_end
@@ -30955,8 +31327,8 @@ block_src:
 	LEAQ   (AX)(SI*8), AX
 	VADDPD (AX), Z5, Z5
 	VADDPD 64(AX), Z6, Z6
-	VADDPD 128(AX), Z7, Z7
-	VADDPD 192(AX), Z8, Z8
+	VADDPD (AX)(R15*8), Z7, Z7
+	VADDPD 64(AX)(R15*8), Z8, Z8
 	ADDQ   $0x18, BX
 	CMPQ   BX, R11
 	JNE    block_src
@@ -30987,17 +31359,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z5, (AX)
 	VMOVUPS Z6, 64(AX)
-	VMOVUPS Z7, 128(AX)
-	VMOVUPS Z8, 192(AX)
+	VMOVUPS Z7, (AX)(R15*8)
+	VMOVUPS Z8, 64(AX)(R15*8)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 32(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000010, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -31072,8 +31444,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z5, (AX)
 	VMOVNTPS Z6, 64(AX)
-	VMOVNTPS Z7, 128(AX)
-	VMOVNTPS Z8, 192(AX)
+	VMOVNTPS Z7, (AX)(R15*8)
+	VMOVNTPS Z8, 64(AX)(R15*8)
 	JMP      block_store_next
 
 // func sum_float8e4m3_avx512<>()
@@ -31864,9 +32236,12 @@ TEXT ·min_float8e4m3_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+472(SB), Z4
 	VPBROADCASTQ constants<>+480(SB), Z5
 	VPBROADCASTQ constants<>+488(SB), Z6
-	LEAQ         256(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-256, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -31882,12 +32257,12 @@ block_loop:
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPADDB  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*1), Z9
 	VPSHUFB Z9, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPADDB  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*1), Z10
 	VPSHUFB Z10, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -31911,13 +32286,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPADDB  Z4, Z3, Z3
 	VPMINSB Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPADDB  Z4, Z3, Z3
 	VPMINSB Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -31967,17 +32342,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*1)
+	VMOVUPS Z10, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -32047,8 +32422,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*1)
+	VMOVNTPS Z10, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_float8e4m3_avx512<>()
@@ -32057,9 +32432,12 @@ TEXT ·max_float8e4m3_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+472(SB), Z4
 	VPBROADCASTQ constants<>+480(SB), Z5
 	VPBROADCASTQ constants<>+488(SB), Z6
-	LEAQ         256(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-256, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -32075,12 +32453,12 @@ block_loop:
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPSUBB  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*1), Z9
 	VPSHUFB Z9, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPSUBB  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*1), Z10
 	VPSHUFB Z10, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -32104,13 +32482,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPSUBB  Z4, Z3, Z3
 	VPMAXSB Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPSUBB  Z4, Z3, Z3
 	VPMAXSB Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -32160,17 +32538,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*1)
+	VMOVUPS Z10, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -32240,8 +32618,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*1)
+	VMOVNTPS Z10, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_float8e4m3_avx512<>()
@@ -33770,9 +34148,12 @@ TEXT ·min_float8e5m2_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+584(SB), Z4
 	VPBROADCASTQ constants<>+480(SB), Z5
 	VPBROADCASTQ constants<>+592(SB), Z6
-	LEAQ         256(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-256, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -33788,12 +34169,12 @@ block_loop:
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPADDB  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*1), Z9
 	VPSHUFB Z9, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPADDB  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*1), Z10
 	VPSHUFB Z10, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -33817,13 +34198,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPADDB  Z4, Z3, Z3
 	VPMINSB Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPADDB  Z4, Z3, Z3
 	VPMINSB Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -33873,17 +34254,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*1)
+	VMOVUPS Z10, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -33953,8 +34334,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*1)
+	VMOVNTPS Z10, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func max_float8e5m2_avx512<>()
@@ -33963,9 +34344,12 @@ TEXT ·max_float8e5m2_avx512<>(SB), NOSPLIT, $0
 	VPBROADCASTQ constants<>+584(SB), Z4
 	VPBROADCASTQ constants<>+480(SB), Z5
 	VPBROADCASTQ constants<>+592(SB), Z6
-	LEAQ         256(SI), CX
-	CMPQ         CX, DI
-	JGT          block_end
+	MOVQ         DI, R15
+	SUBQ         SI, R15
+	ANDQ         $-256, R15
+	JEQ          block_end
+	SHRQ         $0x01, R15
+	LEAQ         (SI)(R15*1), CX
 
 block_loop:
 	MOVQ    R10, BX
@@ -33981,12 +34365,12 @@ block_loop:
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z8, Z8
 	VPSUBB  Z4, Z8, Z8
-	VMOVUPS 128(AX), Z9
+	VMOVUPS (AX)(R15*1), Z9
 	VPSHUFB Z9, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z9, Z9
 	VPSUBB  Z4, Z9, Z9
-	VMOVUPS 192(AX), Z10
+	VMOVUPS 64(AX)(R15*1), Z10
 	VPSHUFB Z10, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z10, Z10
@@ -34010,13 +34394,13 @@ block_src:
 	VXORPS  Z0, Z3, Z3
 	VPSUBB  Z4, Z3, Z3
 	VPMAXSB Z3, Z8, Z8
-	VMOVUPS 128(AX), Z3
+	VMOVUPS (AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
 	VPSUBB  Z4, Z3, Z3
 	VPMAXSB Z3, Z9, Z9
-	VMOVUPS 192(AX), Z3
+	VMOVUPS 64(AX)(R15*1), Z3
 	VPSHUFB Z3, Z5, Z0
 	VXORPS  Z5, Z0, Z0
 	VXORPS  Z0, Z3, Z3
@@ -34066,17 +34450,17 @@ block_store:
 block_store_cached:
 	VMOVUPS Z7, (AX)
 	VMOVUPS Z8, 64(AX)
-	VMOVUPS Z9, 128(AX)
-	VMOVUPS Z10, 192(AX)
+	VMOVUPS Z9, (AX)(R15*1)
+	VMOVUPS Z10, 64(AX)(R15*1)
 
 block_store_next:
 	ADDQ $0x18, BX
 	CMPQ BX, R14
 	JNE  block_store
-	MOVQ CX, SI
-	LEAQ 256(SI), CX
-	CMPQ CX, DI
-	JLE  block_loop
+	ADDQ $0x00000080, SI
+	CMPQ SI, CX
+	JNE  block_loop
+	ADDQ R15, SI
 
 block_end:
 	CMPQ SI, DI
@@ -34146,8 +34530,8 @@ block_store_stream:
 	JNE      block_store_cached
 	VMOVNTPS Z7, (AX)
 	VMOVNTPS Z8, 64(AX)
-	VMOVNTPS Z9, 128(AX)
-	VMOVNTPS Z10, 192(AX)
+	VMOVNTPS Z9, (AX)(R15*1)
+	VMOVNTPS Z10, 64(AX)(R15*1)
 	JMP      block_store_next
 
 // func avg_float8e5m2_avx512<>()

@@ -16,6 +16,7 @@ var (
 	index, limit     = reg.RSI, reg.RDI // elements: the next to do, and the end
 	buffer, scratch  = reg.RAX, reg.RCX
 	cursor           = reg.RBX // the slice header of buffer
+	gap              = reg.R15 // elements between the halves of a split round
 
 	srcs, wideEnd, srcsEnd     = reg.R10, reg.RDX, reg.R11
 	dsts, streamedEnd, dstsEnd = reg.R12, reg.R13, reg.R14
@@ -69,6 +70,7 @@ type loop struct {
 	*machine
 	kernel
 	shape  shape
+	split  bool // the second half of accs lies gap further on
 	accs   []vector
 	loaded vector // a source on its way to combine
 }
@@ -132,6 +134,10 @@ func (l *loop) label(name string) { asm.Label(string(l.ref(name))) }
 // emitFixed takes stride elements a round, while that many are left.
 func (l *loop) emitFixed(s shape, stride int) {
 	l.shape = s
+	if l.split = stride*l.size%(2*lineBytes) == 0 && len(l.accs) > 1; l.split {
+		l.emitSplit(stride)
+		return
+	}
 	compareNext := func() {
 		asm.LEAQ(operand.Mem{Base: index, Disp: stride}, scratch)
 		asm.CMPQ(scratch, limit)
@@ -146,10 +152,28 @@ func (l *loop) emitFixed(s shape, stride int) {
 	l.label("end")
 }
 
+// emitSplit is emitFixed through both halves of the range at once. The hardware
+// then prefetches two streams of each buffer, and keeps more misses in flight.
+func (l *loop) emitSplit(stride int) {
+	asm.MOVQ(limit, gap)
+	asm.SUBQ(index, gap)
+	asm.ANDQ(operand.I32(-stride), gap)
+	asm.JEQ(l.ref("end"))
+	asm.SHRQ(operand.U8(1), gap)
+	asm.LEAQ(operand.Mem{Base: index, Index: gap, Scale: 1}, scratch)
+	l.label("loop")
+	l.emitRound()
+	asm.ADDQ(operand.U32(stride/2), index)
+	asm.CMPQ(index, scratch)
+	asm.JNE(l.ref("loop"))
+	asm.ADDQ(gap, index)
+	l.label("end")
+}
+
 // emitMasked takes all that is left, which must be under 256 elements: BZHI
 // reads one byte of the count.
 func (l *loop) emitMasked() {
-	l.shape = masked
+	l.shape, l.split = masked, false
 	asm.CMPQ(index, limit)
 	asm.JGE(l.ref("end"))
 	l.label("loop")
@@ -297,7 +321,13 @@ func (l *loop) open(size int) func(int) operand.Mem {
 		asm.LEAQ(first, buffer)
 		first = operand.Mem{Base: buffer}
 	}
-	return func(i int) operand.Mem { return first.Offset(i * size * l.lanes()) }
+	split, half := l.split, len(l.accs)/2
+	return func(i int) operand.Mem {
+		if split && i >= half {
+			return operand.Mem{Base: buffer, Index: gap, Scale: uint8(size), Disp: (i - half) * size * l.lanes()}
+		}
+		return first.Offset(i * size * l.lanes())
+	}
 }
 
 // read returns an operand for the elements at src. Less than a whole vector is
