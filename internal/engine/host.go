@@ -36,6 +36,7 @@ type hostPeer struct {
 	mapper  transport.Mapper
 	signals transport.Queue
 	guard   transport.Guard
+	stores  stores
 
 	// In the call in hand: which of our buffers the peer uses, and the reverse.
 	lent     [3]bool

@@ -190,6 +190,8 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 	// A lone rank's plan is a copy, which a scaled sum must still multiply.
 	case s.kind == plan.Reduce || r.Size == 1 && c.Op.Kind() == kernels.Scaled:
 		c.reducers[s.reducer&1].Reduce(p)
+	case narrow >= timedBytes:
+		copyLong(s, dsts, srcs[0], streamed)
 	case hostmem.Address(dsts[0]) != hostmem.Address(srcs[0]):
 		kernels.Copy(dsts, srcs[0], streamed)
 	case len(dsts) > 1: // in place, our own part is there already
