@@ -47,6 +47,7 @@ type Comm struct {
 
 	mu       sync.Mutex // guards the following
 	failure  error
+	proposed control.Cause // what this rank made of failure, if it met that itself
 	departed struct {
 		rank int
 		all  map[int]time.Time
@@ -144,6 +145,7 @@ func (c *Comm) Close() error {
 		return nil
 	}
 	defer close(c.closeDone)
+	c.plane.Adjourn()
 
 	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
 	var err error

@@ -31,11 +31,12 @@ func (c *Comm) Err() error {
 
 func (c *Comm) outcome() error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
+	closed := c.closed
+	c.mu.Unlock()
+	if closed {
 		return ErrClosed
 	}
-	return c.failure
+	return c.firstCause()
 }
 
 // stop ends this rank's waits. The first error sticks.
@@ -57,7 +58,7 @@ func (c *Comm) stop(err error) {
 func (c *Comm) abort(cause control.Cause, err error) {
 	c.mu.Lock()
 	if c.failure == nil {
-		c.failure = err
+		c.failure, c.proposed = err, cause
 	}
 	c.mu.Unlock()
 	c.plane.Abort(cause)
@@ -123,9 +124,7 @@ func (c *Comm) fail(ctx context.Context, err error) error {
 		}
 		c.abort(cause, local)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.failure
+	return c.firstCause()
 }
 
 func (c *Comm) diagnose(ctx context.Context, err error) control.Cause {

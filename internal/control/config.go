@@ -52,6 +52,8 @@ type Config struct {
 	Answer func(question []byte) []byte
 	// Failed reports the first cause of failure, local or remote, at most once.
 	Failed func(Cause)
+	// Revised follows Failed whenever Verdict or Departed has changed.
+	Revised func()
 	// Lost reports every rank that dies or falls silent, this one too. Failed comes first.
 	Lost func(Cause)
 	// Left reports that another rank closed in good order after that many calls.

@@ -135,7 +135,7 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 		f.Epoch, f.From = p.roster.GetEpoch(), int64(p.cfg.Rank)
 	}
 	if p.failure != nil && !l.toldFailure {
-		f.Failure = p.failure.encode()
+		f.Failure, f.Final = p.verdict.encode(), p.verdict.Final
 	}
 	if l.toldEpoch && !l.beatDue && len(f.GetDepartures()) == 0 && f.GetFailure() == nil &&
 		len(f.GetParcels()) == 0 && !f.GetGoodbye() && f.GetFarewell() == pb.Farewell_FAREWELL_UNSPECIFIED {
@@ -152,7 +152,7 @@ func (p *Plane) heedLocked(l *link, f *pb.Frame) {
 		p.unpackLocked(l, parcel)
 	}
 	if f.GetFailure() != nil {
-		p.failLocked(p.cfg.decodeCause(f.GetFailure(), l.peer))
+		p.hearVerdictLocked(Verdict{p.cfg.decodeCause(f.GetFailure(), l.peer), f.GetFinal()})
 	}
 	known := len(p.departures)
 	for _, d := range f.GetDepartures() {

@@ -37,7 +37,7 @@ func (p *Plane) failLocked(c Cause) {
 	if p.failure != nil {
 		return
 	}
-	p.failure = &c
+	p.failure, p.verdict = &c, Verdict{Cause: c}
 	p.floodLocked()
 	p.sicken(c)
 	if p.cfg.Failed != nil {
@@ -70,6 +70,7 @@ func (p *Plane) recordLocked(d *pb.Departure) {
 	// When a whole job closes, new links would only be torn down again.
 	p.repairWithinLocked(p.cfg.scaled(20*time.Millisecond, 100*time.Microsecond))
 	p.postponeVerdictLocked()
+	p.noteRevisionLocked()
 }
 
 // departureLocked is the error for an operation that needs a departed rank.

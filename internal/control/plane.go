@@ -45,6 +45,7 @@ type Plane struct {
 	severed    map[int]bool // the ranks whose hosts have ended or refused a connection from here
 	refused    map[int]bool // those of them that were the latter
 	failure    *Cause
+	verdict    Verdict
 	notices    []func() // callbacks not yet run, in order
 
 	links      map[*link]struct{}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goccl/goccl/internal/control"
@@ -34,6 +35,7 @@ const Outsider = -1
 // hub is one rank's scopes, and the plane that lasts as long as any of them.
 type hub struct {
 	plane   *control.Plane
+	joined  atomic.Pointer[control.Plane] // plane, for callbacks that may come before it is set
 	alive   context.Context
 	end     context.CancelFunc
 	heralds sync.WaitGroup
@@ -61,17 +63,21 @@ func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error
 	s := h.newScope(Address{Rank: cfg.Rank})
 	s.open(members, "", events)
 	cfg.Answer, cfg.Failed, cfg.Lost, cfg.Left = h.answer, h.failed, h.lost, h.heardLeft
+	cfg.Revised = h.revised
 	var err error
 	if h.plane, err = control.Join(ctx, cfg); err != nil {
 		h.end()
 		return nil, err
 	}
+	h.joined.Store(h.plane)
+	s.deliberate()
 	return s, nil
 }
 
 func (h *hub) newScope(self Address) *Scope {
 	s := &Scope{hub: h, self: self, peers: map[int]*presence{}, caucus: newCaucus()}
 	s.healthy, s.sicken = context.WithCancelCause(context.Background())
+	s.hearing.over = make(chan struct{})
 	h.scopes[self.Number] = s
 	h.unclosed++
 	return s

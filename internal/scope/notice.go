@@ -21,6 +21,7 @@ const (
 type notice struct {
 	From    int
 	Failure *control.Cause
+	Final   bool // as in control.Verdict
 	Left    bool
 	Calls   uint64
 }
@@ -50,11 +51,15 @@ func (s *Scope) Close(calls uint64) error {
 	if heir := s.caucus.disinherit(); heir != nil {
 		_ = heir.Close(0) // it is not the last
 	}
+	s.Adjourn()
 	s.aborting.Lock()
 	s.mu.Lock()
 	var farewell *notice
 	if s.opened && !s.caucus.settled() {
 		farewell = &notice{From: s.rank, Failure: s.failure, Left: true, Calls: calls}
+		if v := s.hearing.verdict; v.Reason != 0 {
+			farewell.Failure, farewell.Final = &v.Cause, v.Final
+		}
 	}
 	s.closed = true
 	s.mu.Unlock()
@@ -72,8 +77,10 @@ func (s *Scope) fail(c control.Cause) bool {
 	}
 	s.mu.Unlock()
 	if first {
+		s.weigh(control.Verdict{Cause: c})
 		s.events.Failed(c)
 		s.sicken(c)
+		s.deliberate()
 	}
 	return first
 }
@@ -114,6 +121,7 @@ func (s *Scope) left(rank int, calls uint64) {
 	if news {
 		nudge(s.caucus.news)
 		s.events.Left(rank, calls)
+		s.deliberate()
 	}
 }
 
@@ -132,7 +140,9 @@ func (s *Scope) heed(n notice) {
 		if c.Text = control.Printable(c.Text); c.Rank < Outsider || c.Rank >= len(s.members) {
 			c.Rank = n.From
 		}
+		s.weigh(control.Verdict{Cause: *c, Final: n.Final})
 		s.fail(*c)
+		s.deliberate()
 	}
 	if n.Left {
 		s.left(n.From, n.Calls)

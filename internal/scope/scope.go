@@ -30,6 +30,7 @@ type Scope struct {
 	shared atomic.Bool
 	// aborting keeps a notice from starting after Close.
 	aborting sync.Mutex
+	hearing  hearing
 
 	// These are read-only once the scope is open.
 	rank    int

@@ -566,8 +566,10 @@ type Frame struct {
 	// The sender is leaving and has now passed on all that it knows.
 	Goodbye bool `protobuf:"varint,5,opt,name=goodbye,proto3" json:"goodbye,omitempty"`
 	// The answer to a goodbye.
-	Farewell      Farewell  `protobuf:"varint,6,opt,name=farewell,proto3,enum=goccl.control.Farewell" json:"farewell,omitempty"`
-	Parcels       []*Parcel `protobuf:"bytes,7,rep,name=parcels,proto3" json:"parcels,omitempty"`
+	Farewell Farewell  `protobuf:"varint,6,opt,name=farewell,proto3,enum=goccl.control.Farewell" json:"farewell,omitempty"`
+	Parcels  []*Parcel `protobuf:"bytes,7,rep,name=parcels,proto3" json:"parcels,omitempty"`
+	// One rank has chosen the failure for all. Until then a better one may follow.
+	Final         bool `protobuf:"varint,8,opt,name=final,proto3" json:"final,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -649,6 +651,13 @@ func (x *Frame) GetParcels() []*Parcel {
 		return x.Parcels
 	}
 	return nil
+}
+
+func (x *Frame) GetFinal() bool {
+	if x != nil {
+		return x.Final
+	}
+	return false
 }
 
 // Parcel is an envelope on one hop of its way, or the receipt on that hop back.
@@ -991,7 +1000,7 @@ const file_control_proto_rawDesc = "" +
 	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x18\n" +
 	"\asevered\x18\x04 \x01(\bR\asevered\x12\x12\n" +
 	"\x04text\x18\x05 \x01(\tR\x04text\x12\x18\n" +
-	"\aparting\x18\x06 \x01(\fR\aparting\"\x9d\x02\n" +
+	"\aparting\x18\x06 \x01(\fR\aparting\"\xb3\x02\n" +
 	"\x05Frame\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x03R\x04from\x120\n" +
@@ -1001,7 +1010,8 @@ const file_control_proto_rawDesc = "" +
 	"departures\x12\x18\n" +
 	"\agoodbye\x18\x05 \x01(\bR\agoodbye\x123\n" +
 	"\bfarewell\x18\x06 \x01(\x0e2\x17.goccl.control.FarewellR\bfarewell\x12/\n" +
-	"\aparcels\x18\a \x03(\v2\x15.goccl.control.ParcelR\aparcels\"\x96\x01\n" +
+	"\aparcels\x18\a \x03(\v2\x15.goccl.control.ParcelR\aparcels\x12\x14\n" +
+	"\x05final\x18\b \x01(\bR\x05final\"\x96\x01\n" +
 	"\x06Parcel\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x125\n" +
 	"\benvelope\x18\x02 \x01(\v2\x17.goccl.control.EnvelopeH\x00R\benvelope\x122\n" +

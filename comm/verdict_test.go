@@ -1,0 +1,104 @@
+package comm_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goccl/goccl/comm"
+)
+
+// splitKey has the trial play in a communicator that was split off.
+const splitKey = "split"
+
+// inUnison has all ranks do something at one instant, and print the error that they then get.
+func inUnison(name string, do func(r *rank, cancel func()) error) string {
+	return scenario(name, func(r *rank) error {
+		if r.Env[splitKey] != "" {
+			sub, err := r.Split(r.ctx, 0, r.Rank())
+			if err != nil {
+				return err
+			}
+			defer sub.Close()
+			r = &rank{sub, r.job, r.ctx}
+		}
+		now := []int64{time.Now().UnixNano()}
+		if err := r.AllReduce(r.ctx, comm.Slice(now), comm.Slice(now), comm.Max); err != nil {
+			return err
+		}
+		time.Sleep(time.Until(time.Unix(0, now[0]).Add(3 * soon)))
+		ctx, cancel := context.WithCancel(r.ctx)
+		defer cancel()
+		err := do(r, cancel)
+		for err == nil {
+			err = checkedSum(ctx, r.Comm, few)
+		}
+		if again := r.Err(); again == nil || again.Error() != err.Error() {
+			return fmt.Errorf("after %q, Err gave: %w", err.Error(), again)
+		}
+		fmt.Printf("job %d failed: %v\n", r.Seed, err)
+		return nil
+	})
+}
+
+var (
+	allCancel   = inUnison("all cancel", func(_ *rank, cancel func()) error { cancel(); return nil })
+	allDisagree = inUnison("all disagree", func(r *rank, _ func()) error { return checkedSum(r.ctx, r.Comm, few+r.Rank()) })
+	twoDie      = inUnison("two die and one cancels", func(r *rank, cancel func()) error {
+		if r.Rank() == r.Size()-1 {
+			cancel()
+		} else if r.Rank() < 2 {
+			return syscall.Kill(os.Getpid(), syscall.SIGKILL)
+		}
+		return nil
+	})
+	firstFreezes = inUnison("rank 0 freezes and the rest cancel", func(r *rank, cancel func()) error {
+		if r.Rank() == 0 {
+			return errors.Join(syscall.Kill(os.Getpid(), syscall.SIGSTOP), errBored)
+		}
+		time.Sleep(soon)
+		cancel()
+		return nil
+	})
+)
+
+// agree checks that the children have printed the same error for each of so many jobs.
+func agree(t *testing.T, jobs int, children []*child) {
+	t.Helper()
+	said := map[string][]string{}
+	for _, c := range children {
+		c.succeeds(t)
+		for _, m := range regexp.MustCompile(`job (\d+) failed: (.*)`).FindAllStringSubmatch(c.output.String(), -1) {
+			said[m[1]] = append(said[m[1]], m[2])
+		}
+	}
+	if len(said) != jobs {
+		t.Errorf("%d of %d jobs failed", len(said), jobs)
+	}
+	for job, texts := range said {
+		for _, text := range texts {
+			if text != texts[0] || len(texts) != len(children) {
+				t.Errorf("the ranks of job %s report %q", job, texts)
+				break
+			}
+		}
+	}
+}
+
+func TestConcurrentCausesEndInOne(t *testing.T) {
+	const ranks = 5
+	var jobs []job
+	for _, split := range []string{"", "1"} {
+		env := settings{splitKey: split}
+		jobs = append(jobs, over(transports[1:], allCancel, false, ranks, env)...)
+		jobs = append(jobs, over(transports[1:], allDisagree, false, ranks, env)...)
+		agree(t, 1, startChildren(t, ranks, nil, job{Scenario: twoDie, Ranks: ranks, Env: env})[2:])
+		agree(t, 1, startChildren(t, ranks, nil, job{Scenario: firstFreezes, Ranks: ranks, Env: env})[1:])
+	}
+	agree(t, len(jobs), startChildren(t, ranks, nil, jobs...))
+}
