@@ -44,8 +44,9 @@ func (c *Comm) OldRanks() []int {
 // Shrink replaces c, usually after an error, with a communicator of the ranks
 // that are still there, in their old order. It waits until every rank has called
 // it, closed c or been lost, so after a mismatch or an ended context it can keep
-// them all. All get the same ranks: see [Comm.OldRanks]. If one is lost just then,
-// the new communicator's first call says so, and it can be shrunk in turn.
+// them all. All get the same ranks: see [Comm.OldRanks]. If one is lost or its
+// context ends just then, the new communicator's first call says so, and it can be
+// shrunk in turn.
 //
 // Survivors may disagree on whether their last calls on c succeeded, and must
 // find a common point to go on from. Memory from [Alloc] and [AllocDevice], and
@@ -73,6 +74,9 @@ func (c *Comm) Shrink(ctx context.Context, lost ...int) (*Comm, error) {
 		if rank < 0 || rank >= c.size {
 			return nil, refuse(fmt.Sprintf("Shrink: the lost rank %d is not in a communicator of %d", rank, c.size))
 		}
+	}
+	if c.backlog.working() != nil { // queued calls may be waiting for them
+		c.plane.Expel(lost)
 	}
 	if err := c.awaitBacklog(ctx); errors.Is(err, ErrClosed) {
 		return nil, err
@@ -125,9 +129,7 @@ func (c *Comm) succeed(ctx context.Context, lost []int) (*Comm, bid, error) {
 	c.mu.Lock()
 	c.lineage.interrupt = interrupt
 	c.mu.Unlock()
-	for _, rank := range lost { // before a wait for queued calls, which may be waiting for them
-		c.plane.Expel(rank)
-	}
+	c.plane.Expel(lost)
 	if c.lineage.card == nil {
 		c.windDown(ctx)
 	}

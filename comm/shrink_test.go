@@ -181,7 +181,7 @@ func TestSplitCommunicatorsShrink(t *testing.T) {
 const (
 	// This pseudo-setting says what the ranks that stay awake get from their first Shrink.
 	outcomeKey   = "outcome"
-	shortSilence = "1500ms"
+	shortSilence = 1500 * time.Millisecond
 )
 
 // The victims freeze, and wake once the others have gone on.
@@ -207,7 +207,10 @@ var frozenRanks = shrinking("frozen ranks", func(r *rank, w *workspace) error {
 	}
 	var named []int
 	if r.Env[outcomeKey] == "minority" {
-		_, err := r.Shrink(r.ctx)
+		// Found one after another, nine silent ranks would take five times the silence more.
+		prompt, cancel := context.WithTimeout(r.ctx, 3*shortSilence)
+		defer cancel()
+		_, err := r.Shrink(prompt)
 		if err = errors.Join(is(err, comm.ErrMinority), says(err, "cannot reach rank", "name them")); err != nil {
 			return err
 		}
@@ -238,9 +241,9 @@ func TestQuorumAndFrozenRanksThatWake(t *testing.T) {
 		{3, "0", ""},
 		{4, "1,3", ""},
 		{4, "0,2", "minority"},
-		{9, "3,4,5,6,7,8", "minority"},
+		{12, "3,4,5,6,7,8,9,10,11", "minority"},
 	} {
-		env := settings{"GOCCL_SILENCE_TIMEOUT": shortSilence, victimKey: c.victims, outcomeKey: c.outcome}
+		env := settings{"GOCCL_SILENCE_TIMEOUT": shortSilence.String(), victimKey: c.victims, outcomeKey: c.outcome}
 		groups = append(groups, startChildren(t, c.ranks, nil, job{Scenario: frozenRanks, Ranks: c.ranks, Env: env}))
 	}
 	for _, children := range groups {
@@ -316,6 +319,15 @@ func TestShrinkAgainstAnotherCall(t *testing.T) {
 		}
 		return errors.Join(checkedSum(ctx, rest, few), rest.Close())
 	})
+}
+
+func TestNamingARankEndsQueuedCallsThatWaitForIt(t *testing.T) {
+	ctx, comms := local(t, 3)
+	together(t, comms[1:], func(c *comm.Comm) error {
+		b := comm.Slice([]int{1})
+		return c.Queue().Enqueue(ctx, comm.AllReduce(b, b, comm.Sum))
+	})
+	shrinkAll(ctx, t, comms, []int{1, 2}, 0)
 }
 
 func TestShrinkRefusals(t *testing.T) {

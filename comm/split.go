@@ -171,11 +171,12 @@ func (c *Comm) launch(ctx context.Context, by callKind, agreed bid) (*Comm, erro
 	case errors.Is(err, errSpent): // all its ranks find that
 		return nil, errors.Join(fmt.Errorf("goccl: %v: %w", by, err), c.Close())
 	case err != nil && !c.engines.Aborted.Load():
-		if err = c.fail(ctx, err); !blamesAnother(err, c.rank) {
+		// Shrink has closed the parent, so a rank whose context ends needs the child to try again.
+		if err = c.fail(ctx, err); !blamesAnother(err, c.rank) && (by != kindShrink || ctx.Err() == nil) {
 			return nil, errors.Join(err, c.Close())
 		}
 	}
-	// If another rank has already failed it, its first call says so.
+	// If it has already failed, its first call says so.
 	return c, nil
 }
 

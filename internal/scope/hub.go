@@ -34,6 +34,7 @@ const Outsider = -1
 
 // hub is one rank's scopes, and the plane that lasts as long as any of them.
 type hub struct {
+	rank    int // in the job
 	plane   *control.Plane
 	joined  atomic.Pointer[control.Plane] // plane, for callbacks that may come before it is set
 	alive   context.Context
@@ -48,13 +49,13 @@ type hub struct {
 	failure   *control.Cause
 	losses    []control.Cause
 	left      map[int]uint64 // calls, by rank of the job
-	// shrunk has the outcomes of the scopes that have shrunk, which slower members may yet ask for.
+	// shrunk keeps the outcome of a scope that has shrunk, for slower members, as long as its heir lasts.
 	shrunk map[uint64]*caucus
 }
 
 // Join joins a job, and returns the scope of all its ranks. It sets cfg's callbacks.
 func Join(ctx context.Context, cfg control.Config, events Events) (*Scope, error) {
-	h := &hub{scopes: map[uint64]*Scope{}, left: map[int]uint64{}, shrunk: map[uint64]*caucus{}}
+	h := &hub{rank: cfg.Rank, scopes: map[uint64]*Scope{}, left: map[int]uint64{}, shrunk: map[uint64]*caucus{}}
 	h.alive, h.end = context.WithCancel(context.Background())
 	members := make([]Address, cfg.Size)
 	for rank := range members {
@@ -101,7 +102,9 @@ func (h *hub) remove(s *Scope, calls uint64, farewell *notice) error {
 			h.discardMail(s)
 			h.mu.Lock()
 			defer h.mu.Unlock()
-			delete(h.scopes, s.self.Number)
+			if delete(h.scopes, s.self.Number); s.forebear != nil {
+				delete(h.shrunk, *s.forebear)
+			}
 		})
 	}
 	h.mu.Unlock()
@@ -155,20 +158,21 @@ func (h *hub) heardLeft(jobRank int, calls uint64) {
 	}
 }
 
-// What an Ask of the plane carries: one of these, the number of the scope at
-// the receiver, and a body. The answer is empty if the scope is closed, and
-// otherwise starts with a byte.
+// What an Ask of the plane carries: one of these, the number of the scope at the
+// receiver, the sender's rank in the job, and a body. The answer is empty if the
+// scope is closed, and otherwise starts with a byte.
 const (
 	kindQuestion = iota
 	kindNotice
 	kindBallot
-	headerBytes = 9
+	headerBytes = 13
 )
 
 var errGone = errors.New("the scope is closed")
 
 func (h *hub) ask(ctx context.Context, to Address, kind byte, body []byte) ([]byte, error) {
-	reply, err := h.plane.Ask(ctx, to.Rank, append(binary.LittleEndian.AppendUint64([]byte{kind}, to.Number), body...))
+	header := binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint64([]byte{kind}, to.Number), uint32(h.rank))
+	reply, err := h.plane.Ask(ctx, to.Rank, append(header, body...))
 	if err != nil {
 		return nil, err
 	}
@@ -193,11 +197,6 @@ func (h *hub) answer(question []byte) []byte {
 		return []byte{1}
 	case s == nil:
 		return nil
-	case kind == kindBallot:
-		return append([]byte{1}, s.caucus.exchange(body)...)
-	case kind == kindNotice:
-		s.hear(body)
-		return []byte{1}
 	}
-	return append([]byte{1}, s.answer(body)...)
+	return append([]byte{1}, s.answer(int(binary.LittleEndian.Uint32(question[9:])), kind, body)...)
 }

@@ -128,7 +128,7 @@ func (s *Scope) left(rank int, calls uint64) {
 func (s *Scope) hear(body []byte) {
 	var n notice
 	if json.Unmarshal(body, &n) == nil {
-		s.onceOpen(func() { s.heed(n) })
+		s.heed(n)
 	}
 }
 

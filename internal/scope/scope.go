@@ -237,9 +237,19 @@ func (s *Scope) Ask(ctx context.Context, peer int, question []byte) ([]byte, err
 	return reply, err
 }
 
-func (s *Scope) answer(question []byte) []byte {
+func (s *Scope) answer(jobRank int, kind byte, body []byte) []byte {
 	answers := make(chan []byte, 1)
-	s.onceOpen(func() { answers <- s.events.Answer(question) })
+	s.onceOpen(func() {
+		switch {
+		case s.local(jobRank) == Outsider: // it holds another outcome of the same Shrink, and numbers the ranks by that
+		case kind == kindBallot:
+			answers <- s.caucus.exchange(body)
+		case kind == kindNotice:
+			s.hear(body)
+		default:
+			answers <- s.events.Answer(body)
+		}
+	})
 	select {
 	case reply := <-answers:
 		return reply

@@ -48,9 +48,11 @@ type Outcome struct {
 	Members []Address
 }
 
-// Expel has the whole job take a member for lost.
-func (s *Scope) Expel(rank int) {
-	s.hub.plane.Expel(s.JobRank(rank), fmt.Sprintf("the job's rank %d has named it to Shrink", s.self.Rank))
+// Expel has the whole job take members for lost.
+func (s *Scope) Expel(ranks []int) {
+	for _, rank := range ranks {
+		s.hub.plane.Expel(s.JobRank(rank), fmt.Sprintf("the job's rank %d has named it to Shrink", s.self.Rank))
+	}
 }
 
 // Shrink waits until every member has called it or is out. It works after a failure. The error
@@ -223,8 +225,7 @@ func (s *Scope) tell(ranks ...int) {
 	}
 }
 
-// bequeath hands out the heir, and leaves the decision where slower members find it. Those
-// of the scope before this one all have theirs, or they could not have taken part.
+// bequeath hands out the heir, and leaves the decision where slower members find it.
 func (s *Scope) bequeath(decision ballot) Outcome {
 	o := Outcome{Survivors: decision.View.rest(len(s.members)), Card: decision.Card, Scope: s.caucus.disinherit()}
 	for _, rank := range o.Survivors {
@@ -233,9 +234,7 @@ func (s *Scope) bequeath(decision ballot) Outcome {
 	h := s.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.shrunk[s.self.Number] = s.caucus; s.forebear != nil {
-		delete(h.shrunk, *s.forebear)
-	}
+	h.shrunk[s.self.Number] = s.caucus
 	return o
 }
 
