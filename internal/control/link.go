@@ -18,6 +18,8 @@ type link struct {
 	heard   bool // a frame has arrived
 	missed  int  // beats since the last one did
 	seenOff bool // the peer has answered this rank's goodbye
+	// wary is until when frames may date from a long silence.
+	wary time.Time
 
 	beatDue     bool
 	farewellDue pb.Farewell
@@ -171,6 +173,7 @@ func (p *Plane) heedLocked(l *link, f *pb.Frame) {
 
 // hearLocked takes in a frame.
 func (p *Plane) hearLocked(l *link, f *pb.Frame) {
+	p.requiteLocked(l, f)
 	l.missed = 0
 	if !l.heard {
 		l.heard = true

@@ -40,6 +40,7 @@ func (p *Plane) tendLocked(now time.Time) time.Time {
 	if now.Sub(p.lastBeat) >= p.cfg.beat() {
 		p.lastBeat = now
 		p.beatLocked()
+		p.scoutLocked()
 	}
 	if !p.repairAt.IsZero() && !now.Before(p.repairAt) {
 		p.repairLocked()

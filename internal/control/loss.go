@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"syscall"
 	"time"
 
@@ -119,6 +120,24 @@ func (p *Plane) lossLocked(d *pb.Departure) {
 	}
 	if p.cfg.Lost != nil {
 		p.noticeLocked(func() { p.cfg.Lost(cause) })
+	}
+	if !d.GetSevered() && p.standing[p.cfg.Rank] != lost {
+		p.hastenLocked()
+	}
+}
+
+// requiteLocked handles a partition that heals when only one side has given the other up. If
+// that side were believed, a single rank could put all others out. So the silence counts
+// against it too, and the quorum decides. It runs before a frame resets l.missed.
+func (p *Plane) requiteLocked(l *link, f *pb.Frame) {
+	if l.heard && l.missed >= doomedBeats-1 {
+		l.wary = time.Now().Add(p.cfg.Silence / 2)
+	}
+	accuses := func(d *pb.Departure) bool {
+		return d.GetLost() && !d.GetSevered() && p.cfg.isRank(d.GetRank()) && !p.standing[d.GetRank()].departed()
+	}
+	if slices.ContainsFunc(f.GetDepartures(), accuses) && time.Now().Before(l.wary) {
+		p.accuseLocked(l.peer, fmt.Sprintf("silent for nearly %v, and has given others up meanwhile", p.cfg.Silence))
 	}
 }
 

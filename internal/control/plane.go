@@ -52,6 +52,7 @@ type Plane struct {
 	dialled    map[int]*link  // the links that this rank opened, by peer
 	greeted    map[int]bool   // the ranks that have opened a link to this one
 	doubts     map[int]string // why each missing rank seems gone
+	scouts     map[int]*scout // by the rank sought
 	repairAt   time.Time      // when to replace links; zero if none needs it
 	verdictAt  time.Time      // when doubts become a failure
 	lastBeat   time.Time
@@ -84,6 +85,7 @@ func newPlane(cfg Config, k *keys.Keys) *Plane {
 		dialled:    map[int]*link{},
 		greeted:    map[int]bool{},
 		doubts:     map[int]string{},
+		scouts:     map[int]*scout{},
 		peers:      map[int]*peer{},
 		boxes:      map[boxKey]*box{},
 		gathers:    map[string]uint64{},
