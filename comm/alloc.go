@@ -27,7 +27,11 @@ func (c *Comm) checkAlloc(count int) error {
 // with ordinary memory, and need not call Alloc together.
 //
 // The garbage collector does not manage it. It is valid until [Free], also
-// after Close, and works with any communicator.
+// after Shrink or Close, and works with any communicator.
+//
+// If a call fails while a frozen peer may still write its dst, the allocation is
+// taken out of shared memory. Calls on it are then staged, until a collective has
+// the whole of it as a buffer.
 func Alloc[T Number](c *Comm, count int) ([]T, error) {
 	if err := c.checkAlloc(count); err != nil {
 		return nil, err

@@ -66,6 +66,11 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 	case c.size == 1 && k.dst == k.src && sig.Op.Kind() != Scaled:
 		return nil
 	}
+	if hostmem.AnyDetached() {
+		if err := errors.Join(hostmem.Renew(dst), hostmem.Renew(src)); err != nil {
+			return err
+		}
+	}
 	if h.calls == nil {
 		h.calls = new(callCache[engine.HostCall])
 	}

@@ -59,6 +59,18 @@ func (c *FileConn) Get() (Note, *os.File, error) {
 	return note, os.NewFile(uintptr(fds[0]), "goccl peer"), nil
 }
 
+// HungUp reports whether the peer has closed its end, or all its threads have exited.
+func (c *FileConn) HungUp() (hungUp bool) {
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // nothing is known of a closed socket
+			polled := []unix.PollFd{{Fd: int32(fd)}}
+			_, err := unix.Poll(polled, 0)
+			hungUp = err == nil && polled[0].Revents&unix.POLLHUP != 0
+		})
+	}
+	return hungUp
+}
+
 // Swap sends a note with a file, and returns the peer's.
 func (c *FileConn) Swap(ctx context.Context, note Note, file *os.File) (Note, *os.File, error) {
 	defer context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Now()) })()

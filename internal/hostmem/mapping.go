@@ -34,14 +34,23 @@ func Map(file *os.File) ([]byte, error) {
 			_ = Unmap(spare) // at worst untouched addresses stay reserved
 		}
 	}
-	if _, err := unix.MmapPtr(int(file.Fd()), 0, unsafe.Pointer(&room[start]), uintptr(size), readWrite, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE); err != nil {
+	if err := mapOver(mem, file); err != nil {
 		_ = Unmap(mem) // the first error says more
-		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w", size, err)
-	}
-	if whole := size &^ (hugePage - 1); whole > 0 {
-		_ = unix.Madvise(mem[:whole], unix.MADV_COLLAPSE) // small pages work too
+		return nil, err
 	}
 	return mem, nil
+}
+
+// mapOver replaces what is mapped at mem with a file of that length.
+func mapOver(mem []byte, file *os.File) error {
+	at := unsafe.Pointer(unsafe.SliceData(mem))
+	if _, err := unix.MmapPtr(int(file.Fd()), 0, at, uintptr(len(mem)), readWrite, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE); err != nil {
+		return fmt.Errorf("mapping %d bytes of shared memory: %w", len(mem), err)
+	}
+	if whole := len(mem) &^ (hugePage - 1); whole > 0 {
+		_ = unix.Madvise(mem[:whole], unix.MADV_COLLAPSE) // small pages work too
+	}
+	return nil
 }
 
 // Private maps size zeroed bytes that lie outside the Go heap.

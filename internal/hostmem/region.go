@@ -20,6 +20,7 @@ type Region struct {
 	ID       uint64 // never 0, never reused
 	File     *os.File
 	mem      []byte
+	size     int // as asked for
 	detached atomic.Bool
 	freed    atomic.Bool
 
@@ -66,7 +67,7 @@ func Alloc(size int) ([]byte, error) {
 	regionsMu.Lock()
 	defer regionsMu.Unlock()
 	at, _ := search(Address(mem))
-	regions = slices.Insert(regions, at, &Region{ID: lastID.Add(1), File: file, mem: mem})
+	regions = slices.Insert(regions, at, &Region{ID: lastID.Add(1), File: file, mem: mem, size: size})
 	changes.Add(1)
 	return mem[:size:size], nil
 }
@@ -83,16 +84,25 @@ func Free(b []byte) error {
 	r := regions[at]
 	regions = slices.Delete(regions, at, at+1)
 	changes.Add(1)
-	tell := watchers
 	regionsMu.Unlock()
 
+	if r.retire(); r.Detached() {
+		detachments.Add(-1)
+	}
+	err := unix.Fallocate(int(r.File.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(r.mem)-pageSize))
+	return errors.Join(err, Unmap(r.mem), r.File.Close())
+}
+
+// retire tells all that map or have registered r's file to let go of it.
+func (r *Region) retire() {
+	regionsMu.RLock()
+	tell := watchers
+	regionsMu.RUnlock()
 	for _, f := range tell {
 		f(r)
 	}
 	r.freed.Store(true)
 	freedWord(r.mem).Store(1)
-	err := unix.Fallocate(int(r.File.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(r.mem)-pageSize))
-	return errors.Join(err, Unmap(r.mem), r.File.Close())
 }
 
 func search(address uintptr) (int, bool) {
@@ -132,6 +142,7 @@ func (r *Region) Detach(b []byte) error {
 	defer r.mu.Unlock()
 	if !r.detached.Swap(true) {
 		r.private = make([]bool, len(r.mem)/pageSize)
+		detachments.Add(1)
 	}
 	end := roundUp(r.Offset(b)+len(b)) / pageSize
 	for page := r.Offset(b) / pageSize; page < end; page++ {

@@ -139,7 +139,7 @@ func (l *hostLink) Settle() error {
 // Reclaim waits for a peer that only reads, too: on arm64 its loads of src may
 // pass its look at the guard.
 func (l *hostLink) Reclaim(dst []byte) error {
-	if r := l.lent[1]; !l.PeerLeaves(grace) && r != nil {
+	if r := l.lent[1]; !l.PeerLeaves(grace) && r != nil && !l.conn.HungUp() {
 		return r.Detach(dst)
 	}
 	return nil
