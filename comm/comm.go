@@ -36,6 +36,7 @@ type Comm struct {
 	backlog backlog
 	history history
 	tally   tally
+	pulse   pulse
 	// unchecked is the latest call whose return did not show that all ranks had made it alike.
 	unchecked atomic.Uint64
 	// lastCall is the last call that every rank is still there for.
@@ -146,6 +147,7 @@ func (c *Comm) Close() error {
 	}
 	defer close(c.closeDone)
 	c.plane.Adjourn()
+	c.family.board.remove(c)
 
 	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
 	var err error

@@ -1,13 +1,11 @@
 package comm
 
 import (
-	"bytes"
 	"crypto/rand"
-	"encoding/base64"
-	"encoding/binary"
 	"fmt"
-	"hash/crc32"
 	"log/slog"
+
+	"github.com/goccl/goccl/internal/jobid"
 )
 
 // ID names a job for [InitRank]. It holds the job's secret, so hand it only to
@@ -35,37 +33,24 @@ func newID(address string) ID {
 	return id
 }
 
-const (
-	idPrefix = "goccl1-"
-	maxIDLen = 1024
-)
-
 // MarshalText returns the ID as one word of ASCII.
 func (id ID) MarshalText() ([]byte, error) {
 	if id == (ID{}) {
 		return nil, refuse("the ID is zero; make one with NewID")
 	}
-	raw := append(binary.LittleEndian.AppendUint64(id.secret[:], id.host), id.address...)
-	raw = binary.LittleEndian.AppendUint32(raw, crc32.ChecksumIEEE(raw))
-	return base64.RawURLEncoding.AppendEncode([]byte(idPrefix), raw), nil
+	return jobid.Parts{Secret: id.secret, Address: id.address, Host: id.host}.Text(), nil
 }
 
 // UnmarshalText reads what MarshalText wrote. Space round it is ignored.
 func (id *ID) UnmarshalText(text []byte) error {
-	const fixed = len(id.secret) + 8
 	if id == nil {
 		return refuse("the ID to read into is nil")
 	}
-	encoded, ok := bytes.CutPrefix(bytes.TrimSpace(text), []byte(idPrefix))
-	if !ok || len(encoded) > maxIDLen {
-		return refuse(fmt.Sprintf("the text is not an ID, which starts with %q and has at most %d characters", idPrefix, maxIDLen))
+	parts, err := jobid.Parse(text)
+	if err != nil {
+		return refuse(err.Error())
 	}
-	raw, err := base64.RawURLEncoding.AppendDecode(nil, encoded)
-	end := len(raw) - crc32.Size
-	if err != nil || end < fixed || binary.LittleEndian.Uint32(raw[end:]) != crc32.ChecksumIEEE(raw[:end]) {
-		return refuse("the ID is cut short or damaged")
-	}
-	*id = ID{secret: [32]byte(raw), host: binary.LittleEndian.Uint64(raw[len(id.secret):]), address: string(raw[fixed:end])}
+	*id = ID{secret: parts.Secret, address: parts.Address, host: parts.Host}
 	return nil
 }
 

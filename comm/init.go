@@ -147,6 +147,7 @@ func join(ctx context.Context, id ID, rank, size, device int, o *options, found 
 	plane, err := scope.Join(ctx, control.Config{
 		Rank: rank, Size: size, Secret: id.secret[:], Address: id.address, Silence: o.config.Silence, Log: c.log,
 		Interfaces: o.config.Interfaces, Sockets: o.config.Sockets, Card: hostmem.AsBytes([]planner.Member{self}),
+		Waiting: f.board.waiting, Report: f.report,
 	}, c.events())
 	if err != nil {
 		c.endLife()
@@ -220,5 +221,6 @@ func (c *Comm) start(forHost *planner.Job) {
 		}
 	}
 	c.host.start(c, forHost)
+	c.family.board.add(c)
 	c.watch()
 }

@@ -24,8 +24,9 @@ var (
 
 // lineage is what a communicator has of the one that it came from, and for the one to follow.
 type lineage struct {
-	oldRanks []int // read-only
-	onDevice bool  // the ranks were to learn of each other's GPUs at once
+	oldRanks []int    // read-only
+	origin   callKind // Split or Shrink
+	onDevice bool     // the ranks were to learn of each other's GPUs at once
 	// card is set by the first Shrink. Its offer is the host side's share from then on.
 	card *shrinkCard
 	// interrupt ends a Shrink. It is guarded by Comm.mu.
@@ -94,6 +95,7 @@ func (c *Comm) Shrink(ctx context.Context, lost ...int) (*Comm, error) {
 	if c.release(); err != nil {
 		return nil, err
 	}
+	c.family.board.noteShrink(c, rest.lineage.oldRanks)
 	if err := c.Close(); err != nil {
 		c.log.Warn("Shrink has not released all of the old communicator", "cause", err)
 	}

@@ -162,6 +162,7 @@ func (c *Comm) child(job *planner.Job, own *scope.Scope, ranks []int, share plan
 
 // launch makes a child ready for calls, or else closes it.
 func (c *Comm) launch(ctx context.Context, by callKind, agreed bid) (*Comm, error) {
+	c.lineage.origin = by
 	forHost := c.job
 	if c.family.divided.Load() {
 		forHost = c.job.Within(agreed.Offer)

@@ -20,6 +20,7 @@ type family struct {
 	spares  engine.Spares
 	heap    devmem.Heap
 	lobby   engine.Lobby
+	board   board
 
 	sighting  sync.Mutex
 	sightings map[bool]sighting // by whether NVML was asked

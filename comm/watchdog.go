@@ -34,6 +34,7 @@ func (c *Comm) watch() {
 		defer looking.Unlock()
 		if now := time.Now(); c.engines.Life.Err() == nil {
 			timer.Reset(watchEvery)
+			c.takePulse(now)
 			w.checkDepartures()
 			w.checkDevice(now)
 			w.checkPeers(now)

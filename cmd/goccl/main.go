@@ -38,6 +38,7 @@ func newRootCommand() *cobra.Command {
 	root.SetVersionTemplate("goccl {{.Version}}\n")
 	root.SetFlagErrorFunc(usageError)
 	root.AddCommand(newRunCommand())
+	root.AddCommand(newStatusCommand())
 	root.AddCommand(newTopoCommand())
 	root.AddCommand(newVersionCommand())
 	return root

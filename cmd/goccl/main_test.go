@@ -8,7 +8,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"goccl": main})
+	testscript.Main(m, map[string]func(){"goccl": main, "puppet": puppetMain})
 }
 
 func TestScripts(t *testing.T) {

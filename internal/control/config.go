@@ -59,6 +59,10 @@ type Config struct {
 	// Left reports that another rank closed in good order after that many calls.
 	// If that rank knew of a failure, Failed comes first.
 	Left func(rank int, calls uint64)
+	// Waiting says now and then, in words, whom Join waits for.
+	Waiting func(absent string)
+	// Report serves goccl status. It may run concurrently, and take up to a second.
+	Report func() []byte
 }
 
 // checked returns the configuration with its defaults filled in.

@@ -3,7 +3,6 @@ package control
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"log/slog"
 	"net"
@@ -49,12 +48,12 @@ func Join(ctx context.Context, cfg Config) (*Plane, error) {
 }
 
 func (p *Plane) join(ctx context.Context) error {
-	me := &pb.Member{Name: rand.Text(), Card: bytes.Clone(p.cfg.Card)}
-	if p.cfg.Size == 1 {
+	me := &pb.Member{Name: newName(p.dialer.keys), Card: bytes.Clone(p.cfg.Card)}
+	outside, err := p.listen(ctx, me)
+	if p.cfg.Size == 1 { // it listens only for goccl status, and can do without
 		p.start(&pb.Roster{OneHost: true, Members: []*pb.Member{me}})
 		return nil
 	}
-	outside, err := p.listen(ctx, me)
 	if err != nil {
 		return err
 	}
@@ -84,12 +83,13 @@ func (p *Plane) join(ctx context.Context) error {
 // listen starts the overlay server and writes its addresses into me. It returns the
 // listener for other hosts, unless the job is known to have none.
 func (p *Plane) listen(ctx context.Context, me *pb.Member) (net.Listener, error) {
-	p.server = newServer(p.dialer.keys, me.GetName(), p.cfg.Silence)
+	p.server = newServer(p.dialer.keys, me.GetName(), p.cfg.Silence, statusName)
 	pb.RegisterOverlayServer(p.server.grpc, overlayServer{p: p})
 	inside, err := new(net.ListenConfig).Listen(ctx, "unix", socketName(me.GetName()))
 	if err != nil {
 		return nil, err
 	}
+	p.offerStatus(me.GetName())
 	p.server.serve(inside)
 	if p.cfg.confined() {
 		return nil, nil
@@ -164,6 +164,9 @@ func (l *progress) log(ctx context.Context, absent string) {
 	level := slog.LevelInfo
 	if l.beats++; l.beats%beatsPerSilence == 0 {
 		level = slog.LevelWarn
+	}
+	if l.cfg.Waiting != nil {
+		l.cfg.Waiting(absent)
 	}
 	l.cfg.Log.Log(ctx, level, "waiting for ranks to join", "absent", absent)
 }

@@ -35,10 +35,10 @@ type server struct {
 	rejected atomic.Bool // some caller would not accept this job's key
 }
 
-func newServer(k *keys.Keys, name string, silence time.Duration) *server {
+func newServer(k *keys.Keys, name string, silence time.Duration, aliases ...string) *server {
 	s := &server{}
 	s.grpc = grpc.NewServer(
-		grpc.Creds(rejectionWatch{credentials.NewTLS(k.Server(name)), &s.rejected}),
+		grpc.Creds(rejectionWatch{credentials.NewTLS(k.Server(append(aliases, name)...)), &s.rejected}),
 		grpc.ConnectionTimeout(2*silence),
 		grpc.MaxRecvMsgSize(maxWire),
 		grpc.ReadBufferSize(0), // TLS buffers already

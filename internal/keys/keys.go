@@ -12,6 +12,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"math/big"
+	"slices"
 )
 
 // ErrWrongSecret ends a handshake with a peer that derived another pair.
@@ -64,13 +65,13 @@ func (k *Keys) base() *tls.Config {
 	}
 }
 
-// Server answers only to name, so that a caller whose address leads to some other
+// Server answers only to names, so that a caller whose address leads to some other
 // rank finds out during the handshake and can try its next address.
-func (k *Keys) Server(name string) *tls.Config {
+func (k *Keys) Server(names ...string) *tls.Config {
 	c := k.base()
 	c.ClientAuth = tls.RequireAnyClientCert
 	c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-		if hello.ServerName != name {
+		if !slices.Contains(names, hello.ServerName) {
 			return nil, errors.New("the caller wants another listener")
 		}
 		return &k.certificate, nil
