@@ -34,13 +34,14 @@ type contender struct {
 	forced     map[point]map[string][]duel // by algorithm
 	samples    map[point][]float64         // microseconds per iteration
 	rates      map[string]float64          // the best of each kind, in bytes per second
+	peaks      map[string]float64          // the most of each kind of memory, in bytes
 }
 
 func newContender(name string, isPeer bool, c command) *contender {
 	return &contender{
 		Name: name, Peer: isPeer, Allocates: c.allocates, Command: c.argv, Env: c.env, Failures: map[string]string{}, copies: max(c.copies, 1), limit: c.limit,
 		lacks: map[point]string{}, algorithms: map[point]string{}, forced: map[point]map[string][]duel{},
-		samples: map[point][]float64{}, rates: map[string]float64{},
+		samples: map[point][]float64{}, rates: map[string]float64{}, peaks: map[string]float64{},
 	}
 }
 
@@ -140,6 +141,8 @@ func (t *transcript) read(line string) {
 		t.Version = strings.Join(strings.Fields(version), " ")
 	} else if _, err := fmt.Sscanf(line, "rate %s %g\n", &name, &value); err == nil {
 		t.rates[name] = max(t.rates[name], value)
+	} else if _, err := fmt.Sscanf(line, "peak %s %g\n", &name, &value); err == nil {
+		t.peaks[name] = max(t.peaks[name], value)
 	} else if t.readAboutStep(line) {
 		t.stall.Reset(t.patience)
 	} else {

@@ -19,6 +19,7 @@ type driver struct {
 	batches  int
 	limit    float64 // microseconds
 	floor    string
+	peaks    bool
 	variants []string // the job's
 	out      io.Writer
 }
@@ -34,6 +35,7 @@ func drive(ctx context.Context, args []string, out io.Writer) error {
 	flags.Float64VarP(&d.limit, "limit", "t", 0, "microseconds to which a batch is cut, if positive")
 	flags.IntVarP(&d.batches, "batches", "b", 1, "timed batches for each size, placement and waiting mode")
 	flags.StringVar(&d.floor, "floor", "", "also measure the rates behind the memory or pcie floor")
+	flags.BoolVar(&d.peaks, "peaks", false, "end with the most memory that was in use")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -78,7 +80,12 @@ func (d driver) sweep(ctx context.Context, r *harness.Rank) error {
 			}
 		}
 	}
-	return nil
+	if !d.peaks {
+		return nil
+	}
+	host, device, err := r.Peaks(ctx)
+	fmt.Fprintf(d.out, "peak %s %g\npeak %s %g\n", hostPeak, host, devicePeak, device)
+	return err
 }
 
 func (d driver) describe(ctx context.Context, r *harness.Rank, c harness.Case) error {
@@ -122,8 +129,8 @@ func (d driver) measure(ctx context.Context, r *harness.Rank, c harness.Case, in
 		if err := t.check(ctx, r, c); err != nil {
 			return err
 		}
+		fmt.Fprintln(d.out, "algorithm", index, trials[0].algorithm) // each time, as a sign of life
 	}
-	fmt.Fprintln(d.out, "algorithm", index, trials[0].algorithm)
 	for _, waited := range s.waitingModes() {
 		where := fmt.Sprint(index, digit(c.InPlace), digit(waited))
 		method := harness.Method{Wait: waited, Rewrite: s.has(flagRewrite)}

@@ -35,8 +35,8 @@ type options struct {
 	effort                       float64
 	timeout, stall               time.Duration
 	types                        []comm.DataType
-	forced                       bool
-	jsonPath                     string
+	forced, growth               bool
+	jsonPath, csvPath            string
 
 	sweep, host, list bool
 	seed              uint64
@@ -68,6 +68,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	flags.BoolVar(&o.rewrite, "rewrite", false, "also run with the input rewritten before each call, as in training; the rewriting is timed too")
 	types := flags.StringSliceP("datatype", "d", typeNames()[:1], "some of "+strings.Join(typeNames(), ", "))
 	flags.BoolVar(&o.forced, "forced", false, "also time each algorithm that goccl can be forced to, against its own choice")
+	flags.BoolVar(&o.growth, "growth", false, "check that goccl's time and memory grow no faster than the data; implies -b 256M -e 2.5G --ranks 2 --rounds 3")
 	flags.BoolVar(&o.sweep, "sweep", false, "run a sample that covers every pair of factors; --collective, --ranks, --transport, -b and -e narrow it, and --gpu keeps to device memory")
 	flags.BoolVar(&o.host, "host", false, "with --sweep: keep to host memory")
 	flags.Uint64Var(&o.seed, "seed", 1, "with --sweep: picks the sample")
@@ -83,6 +84,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	flags.DurationVar(&o.timeout, "timeout", 2*time.Minute, "end a library that has run for this long for each collective")
 	flags.DurationVar(&o.stall, "stall", time.Minute, "end a library that has started, and gives no sample for this long")
 	flags.StringVarP(&o.jsonPath, "json", "J", "", "also write the results, with every sample, to this file")
+	flags.StringVar(&o.csvPath, "csv", "", "also write the medians to this file, which bench/plot draws")
 	flags.StringVar(&o.root, "root", os.Getenv("GOCCL_PEERS"), "directory that holds the prefixes "+strings.Join(prefixNames(), ", ")+" ($GOCCL_PEERS)")
 	flags.StringToStringVar(&o.prefixes, "prefix", nil, "NAME=DIR: one of those prefixes is elsewhere")
 	flags.StringVar(&o.install, "install", "", "like --root, but first make the missing prefixes with micromamba, from conda-forge")
@@ -106,10 +108,13 @@ func (o *options) imply(flags *pflag.FlagSet) error {
 	unused, why := []string{"host", "seed", "cells", "list", "budget"}, "needs --sweep"
 	if o.sweep {
 		defaults = map[string]string{"collective": "all", "ranks": "2,3,4,8", "rounds": "3", "batches": "2", "forced": "true"}
-		unused, why = []string{"procs", "alloc", "rewrite", "datatype", "stepfactor"}, "does not go with --sweep, which varies that itself"
+		unused, why = []string{"procs", "alloc", "rewrite", "datatype", "stepfactor", "growth", "csv"}, "does not go with --sweep"
 		if o.limit = 8 * time.Millisecond; o.gpu {
-			defaults["rounds"], defaults["batches"], defaults["stall"] = "1", "3", "8s"
+			defaults["batches"], defaults["stall"] = "3", "15s"
 		}
+	} else if o.growth {
+		defaults = map[string]string{"minbytes": "256M", "maxbytes": "2.5G", "rounds": "3", "peers": noPeers}
+		unused, why = append(unused, "peers", "rewrite", "forced", "json", "csv"), "does not go with --growth"
 	} else if o.gpu {
 		defaults = map[string]string{"minbytes": "1K", "ranks": "2,4,8", "rounds": "2", "batches": "3", "stall": "8s"}
 	}
@@ -160,6 +165,8 @@ func (o *options) checkNumbers() (err error) {
 		return fmt.Errorf("-b is %v: want a positive multiple of %d", o.first, widest)
 	case o.last > 4<<30:
 		return fmt.Errorf("-e is %v: want at most 4G", o.last)
+	case o.growth && (len(o.types) > 1 || o.first == o.last):
+		return errors.New("--growth needs one type and a range of sizes")
 	case o.sms < 0 || o.sms > 0 && !o.gpu:
 		return fmt.Errorf("--sms is %d: want a positive number, and --gpu", o.sms)
 	case o.rounds < 1 || o.batches < 1:
@@ -171,7 +178,9 @@ func (o *options) checkNumbers() (err error) {
 	case len(o.ranks) == 0 || slices.Min(o.ranks) < 2 || slices.Max(o.ranks) > maxRanks:
 		return fmt.Errorf("--ranks is %v: want counts from 2 to %d", o.ranks, maxRanks)
 	}
-	o.sizes, err = size.Sweep(o.first, o.last, 0, o.factor)
+	if o.sizes, err = size.Sweep(o.first, o.last, 0, o.factor); o.growth && !slices.Contains(o.sizes, o.last) {
+		o.sizes = append(o.sizes, o.last)
+	}
 	return err
 }
 
@@ -235,10 +244,12 @@ func (o *options) resolveCollectives() error {
 	if len(o.collectives) == 0 {
 		return errors.New("--collective is empty")
 	}
-	if o.sweep { // groups are one of its factors
+	if o.sweep || o.growth {
 		if o.collectives = slices.DeleteFunc(o.collectives, func(name string) bool { return name == groupName }); len(o.collectives) == 0 {
-			return errors.New("--collective group does not go with --sweep, which groups every collective")
+			return errors.New("--collective group has one size: it does not go with --growth, or with --sweep, which groups every collective")
 		}
+	}
+	if o.sweep {
 		return nil
 	}
 	ranks := slices.Max(o.ranks)

@@ -49,6 +49,9 @@ func (o *options) execute(ctx context.Context, stdout, stderr io.Writer) error {
 	if o.list {
 		return o.listSweep(stdout)
 	}
+	if o.growth {
+		return o.checkGrowth(ctx, stdout, stderr)
+	}
 	if o.install != "" {
 		if err := o.installPeers(ctx, stderr); err != nil {
 			return err

@@ -192,7 +192,9 @@ func goccl(s setting, mappable bool) command {
 	if s.sms > 0 {
 		c.env = append(c.env, fmt.Sprint("GOCCL_MAX_CTAS=", s.sms))
 	}
-	if kind := s.floorKind(); kind != "" && (s.gpu || !s.sweep) {
+	if kind := s.floorKind(); s.growth {
+		c.argv = append(c.argv, "--peaks")
+	} else if kind != "" && (s.gpu || !s.sweep) {
 		c.argv = append(c.argv, "--floor", kind)
 	}
 	if s.forced {

@@ -235,6 +235,20 @@ func TestPeersWithAnAllocator(t *testing.T) {
 	}
 }
 
+func TestCSV(t *testing.T) {
+	o := mustParse(t, "--gpu --sms 16 --collective allreduce,group -b 1M -e 1M")
+	o.csvPath = filepath.Join(t.TempDir(), "out.csv")
+	steps, own := o.steps(4), newContender("goccl", false, command{})
+	for _, s := range steps {
+		own.samples[s.point(true, false)] = []float64{8, 2, 4}
+	}
+	err := o.save([]*comparison{o.summarize([]*contender{own}, steps, 4)})
+	text, _ := os.ReadFile(o.csvPath)
+	if _, rows, _ := strings.Cut(string(text), "\n"); err != nil || rows != "allreduce,float32,device,4 threads,p2p,alone,queued,16 multiprocessors,in place,goccl,1048576,4,2,8,393.22\n" {
+		t.Errorf("%v\n%s", err, text)
+	}
+}
+
 func TestGroupSummary(t *testing.T) {
 	o := mustParse(t, "--collective group")
 	steps := o.steps(2)
@@ -287,7 +301,7 @@ func TestBadFlags(t *testing.T) {
 		"--procs": "need --gpu", "--gpu --transport tcp": "needs --procs", "--prefix mpi=x": "cuda, gloo, impi", "--effort NaN": "--effort",
 		"--collective scan": "allreduce, group", "--collective=": "empty", "--collective gather --ranks 4 -e 8": "each of 4 ranks", "--stall 0": "positive",
 		"--sms 16": "--gpu", "--gpu --peers nccl-wide": "needs --transport tcp",
-		"--seed 2": "needs --sweep", "--sweep --rewrite": "varies that", "--sweep --gpu --host": "exclude", "--sweep --list --host -e 9 --cells h0": "not in the sample",
+		"--seed 2": "needs --sweep", "--sweep --rewrite": "not go with --sweep", "--growth --peers mpich": "not go with --growth", "--growth -e 256M": "range of sizes", "--sweep --gpu --host": "exclude", "--sweep --list --host -e 9 --cells h0": "not in the sample",
 		"-d int8": "float32, bfloat16", "--datatype=": "empty", "-d int64,int64": "once each", "-d float32,int64 -b 4": "multiple of 8",
 		"--sweep -e 8": "sizes between", "--sweep --transport udp": "tcp, ib", "--sweep --collective group": "groups every",
 		"--build a --bin b": "exclude", "--rounds 0": "positive", "x": "unexpected", "--gpu -e 8": "greater than",

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +18,7 @@ import (
 func (o *options) compare(ctx context.Context, peers []peer, stdout, log io.Writer) error {
 	var failures error
 	results := []*comparison{}
-	if err := save(o.jsonPath, results); err != nil {
+	if err := o.save(results); err != nil {
 		return err
 	}
 	for _, ranks := range o.ranks {
@@ -40,7 +39,7 @@ func (o *options) compare(ctx context.Context, peers []peer, stdout, log io.Writ
 		for _, d := range o.data() {
 			result := o.summarize(contenders, d.of(steps), ranks)
 			results = append(results, result)
-			if err := cmp.Or(result.write(stdout), save(o.jsonPath, results)); err != nil {
+			if err := cmp.Or(result.write(stdout), o.save(results)); err != nil {
 				return err
 			}
 		}
@@ -56,17 +55,6 @@ func (c *contender) failures(ranks int) (all error) {
 		all = errors.Join(all, fmt.Errorf("%s failed at %s with %d ranks: %s", c.Name, name, ranks, c.Failures[name]))
 	}
 	return all
-}
-
-func save[T any](path string, results T) error {
-	if path == "" {
-		return nil
-	}
-	text, err := json.Marshal(results)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(path, append(text, '\n'), 0o666)
 }
 
 func (o *options) fits(steps []step, ranks int) error {

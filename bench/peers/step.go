@@ -197,6 +197,11 @@ func (o *options) stepFlags(collective string, d data) string {
 	return flags + flagBlocking
 }
 
+// underMPS reports whether the ranks are processes that have been pointed at CUDA's Multi-Process Service.
+func (o *options) underMPS() bool {
+	return o.gpu && o.procs && os.Getenv("CUDA_MPS_PIPE_DIRECTORY") != ""
+}
+
 // iterations is enough for a batch of some milliseconds, by a rough guess of
 // an AllReduce's time. Every library makes the same number, unless it has a limit.
 func (o *options) iterations(ranks, bytes, calls int) int {
@@ -208,7 +213,7 @@ func (o *options) iterations(ranks, bytes, calls int) int {
 		if o.transport != "p2p" {
 			bytesPerMicro, least = 10e3, 3
 		}
-		if o.procs && os.Getenv("CUDA_MPS_PIPE_DIRECTORY") == "" {
+		if o.procs && !o.underMPS() {
 			latency = 1000 // processes take turns on the GPU
 		}
 	case o.transport == "tcp" || ranks > runtime.NumCPU():

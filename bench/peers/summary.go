@@ -16,6 +16,7 @@ type comparison struct {
 	Memory      string       `json:"memory"` // host or device
 	Ranks       int          `json:"ranks"`
 	Processes   bool         `json:"processes"`
+	MPS         bool         `json:"mps,omitempty"`
 	Transport   string       `json:"transport"`
 	Type        string       `json:"type"`
 	Rewrite     bool         `json:"rewrite"`
@@ -70,7 +71,7 @@ type groupCost struct {
 // summarize takes steps of one type and treatment of the input.
 func (o *options) summarize(contenders []*contender, steps []step, ranks int) *comparison {
 	c := &comparison{
-		Memory: "host", Ranks: ranks, Processes: o.procs, Type: steps[0].typ.String(), Transport: o.transport,
+		Memory: "host", Ranks: ranks, Processes: o.procs, MPS: o.underMPS(), Type: steps[0].typ.String(), Transport: o.transport,
 		Rewrite: steps[0].has(flagRewrite), SMs: o.sms, Rounds: o.rounds, Batches: o.batches, Collectives: o.collectives, Contenders: contenders,
 	}
 	if o.gpu {

@@ -91,7 +91,7 @@ func (o *options) runSweep(ctx context.Context, peers []peer, stdout, log io.Wri
 	if err != nil {
 		return err
 	}
-	if err := save(o.jsonPath, o.report(heats)); err != nil {
+	if err := saveJSON(o.jsonPath, o.report(heats)); err != nil {
 		return err
 	}
 	budgeted := ctx
@@ -106,7 +106,7 @@ func (o *options) runSweep(ctx context.Context, peers []peer, stdout, log io.Wri
 				continue
 			}
 			h.run(budgeted, round, log)
-			if err := save(o.jsonPath, o.report(heats)); err != nil {
+			if err := saveJSON(o.jsonPath, o.report(heats)); err != nil {
 				return err
 			}
 		}

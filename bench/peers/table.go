@@ -16,14 +16,7 @@ import (
 
 func (c *comparison) write(out io.Writer) error {
 	w := bufio.NewWriter(out)
-	ranks, input := "threads", "left alone"
-	if c.Processes {
-		ranks = "processes"
-	}
-	if c.Rewrite {
-		input = "rewritten before each call"
-	}
-	fmt.Fprintf(w, "# %s, %s memory, %d %s, %s, input %s\n", c.Type, c.Memory, c.Ranks, ranks, c.Transport, input)
+	fmt.Fprintf(w, "# %s, %s memory, %s, %s, input %s\n", c.Type, c.Memory, c.ranks(), c.Transport, input(c.Rewrite))
 	fmt.Fprintf(w, "# Microseconds per call or group on the slowest rank: medians of %d rounds x %d batches, out of place / in place.\n", c.Rounds, c.Batches)
 	fmt.Fprintln(w, "# A ratio is the peer's time over goccl's: above 1, goccl is faster. After a mean comes the least ratio, and its size.")
 	if c.SMs > 0 {
@@ -51,15 +44,32 @@ func (c *comparison) write(out io.Writer) error {
 	return w.Flush()
 }
 
-// waiting returns the suffix that names a waiting mode, of which the host has only one.
-func (c *comparison) waiting(waited bool) string {
+func (c *comparison) ranks() string {
+	switch {
+	case c.MPS:
+		return fmt.Sprint(c.Ranks, " processes under MPS")
+	case c.Processes:
+		return fmt.Sprint(c.Ranks, " processes")
+	}
+	return fmt.Sprint(c.Ranks, " threads")
+}
+
+func (c *comparison) calls(waited bool) string {
 	switch {
 	case c.Memory == "host":
-		return ""
+		return blocking
 	case waited:
-		return ", waited"
+		return "waited"
 	}
-	return ", queued"
+	return queued
+}
+
+// waiting returns the suffix that names a waiting mode, of which the host has only one.
+func (c *comparison) waiting(waited bool) string {
+	if c.Memory == "host" {
+		return ""
+	}
+	return ", " + c.calls(waited)
 }
 
 func newTable(w io.Writer) *tabwriter.Writer {
