@@ -67,14 +67,14 @@ func TestCorpusSysfs(t *testing.T) {
 			"mlx5_4  50 mlx5_5  50 mlx5_6  50 mlx5_7  50 mlx5_8  50 mlx5_9  50 mlx5_bond_0  25]"},
 	} {
 		archive := topotest.Corpus(t, c.archive+".sysfs.tar.gz")[0]
-		h := fakeHost{t, t.TempDir()}
-		into := filepath.Join(h.root, c.into)
-		h.must(os.MkdirAll(into, 0o755))
+		h := fakeHost{topotest.Sysfs{T: t, Root: t.TempDir()}}
+		into := filepath.Join(h.Root, c.into)
+		h.Must(os.MkdirAll(into, 0o755))
 		if out, err := exec.Command("tar", "-xzf", archive, "-C", into, "--exclude=memory[0-9]*").CombinedOutput(); err != nil {
 			t.Fatalf("tar: %v\n%s", err, out)
 		}
-		h.root = filepath.Join(h.root, c.root)
-		m := h.detect(topo.Options{GPUs: topo.SysfsGPUs(h.root)})
+		h.Root = filepath.Join(h.Root, c.root)
+		m := h.detect(topo.Options{GPUs: topo.SysfsGPUs(h.Root)})
 		var gpus, nics []string
 		for _, g := range m.GPUs {
 			gpus = append(gpus, g.BusID)

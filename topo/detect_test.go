@@ -3,93 +3,29 @@ package topo_test
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/goccl/goccl/topo"
+	"github.com/goccl/goccl/topo/topotest"
 )
 
-// A fakeHost is a directory that is laid out as the kernel lays out sysfs.
 type fakeHost struct {
-	t    *testing.T
-	root string
+	topotest.Sysfs
 }
 
 func newFakeHost(t *testing.T, cpumaps ...string) fakeHost {
-	h := fakeHost{t, t.TempDir()}
-	h.write("proc", "cpuinfo", "processor\t: 0\nvendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143\nmodel name\t: Xeon\n\nmodel\t: 1")
-	for i, cpumap := range cpumaps {
-		h.write(fmt.Sprint("sys/devices/system/node/node", i), "cpumap", cpumap)
-	}
-	return h
-}
-
-func (h fakeHost) must(err error) {
-	h.t.Helper()
-	if err != nil {
-		h.t.Fatal(err)
-	}
-}
-
-// write takes name, content, name, content.
-func (h fakeHost) write(dir string, files ...string) {
-	h.must(os.MkdirAll(filepath.Join(h.root, dir), 0o755))
-	for i := 0; i < len(files); i += 2 {
-		h.must(os.WriteFile(filepath.Join(h.root, dir, files[i]), []byte(files[i+1]+"\n"), 0o644))
-	}
-}
-
-func (h fakeHost) link(dir, name, target string) {
-	h.write(dir)
-	relative, err := filepath.Rel(dir, target)
-	h.must(err)
-	h.must(os.Symlink(relative, filepath.Join(h.root, dir, name)))
-}
-
-// pci adds a function with a Gen4 x16 link below parent, and returns its directory.
-func (h fakeHost) pci(parent, busID, class string, numa int) string {
-	dir := filepath.Join(parent, busID)
-	h.write(dir, "class", class, "numa_node", fmt.Sprint(numa), "max_link_speed", "16.0 GT/s PCIe", "max_link_width", "16")
-	h.link("sys/bus/pci/devices", busID, dir)
-	return dir
-}
-
-// pcieSwitch adds a root port and a switch in a domain of their own, and returns
-// a function that plugs a device into the switch.
-func (h fakeHost) pcieSwitch(domain, numa int) func(bus int, class string) string {
-	const bridge = "0x060400"
-	rootPort := h.pci(fmt.Sprintf("sys/devices/pci%04x:00", domain), fmt.Sprintf("%04x:00:01.0", domain), bridge, numa)
-	upstream := h.pci(rootPort, fmt.Sprintf("%04x:01:00.0", domain), bridge, numa)
-	return func(bus int, class string) string {
-		downstream := h.pci(upstream, fmt.Sprintf("%04x:02:%02x.0", domain, bus), bridge, numa)
-		return h.pci(downstream, fmt.Sprintf("%04x:%02x:00.0", domain, bus), class, numa)
-	}
-}
-
-func (h fakeHost) rdma(device, name string, states ...string) {
-	dir := filepath.Join(device, "infiniband", name)
-	for i, state := range states {
-		h.write(fmt.Sprint(dir, "/ports/", i+1), "state", state, "rate", "200 Gb/sec (4X HDR)")
-	}
-	h.link("sys/class/infiniband", name, dir)
-}
-
-func (h fakeHost) iface(device, name, state, speed string) string {
-	dir := filepath.Join(device, "net", name)
-	h.write(dir, "operstate", state, "speed", speed, "flags", "0x1003")
-	h.link("sys/class/net", name, dir)
-	return dir
+	return fakeHost{topotest.NewSysfs(t, cpumaps...)}
 }
 
 func (h fakeHost) detect(opts topo.Options) *topo.Machine {
-	h.t.Helper()
-	opts.Root = h.root
+	h.T.Helper()
+	opts.Root = h.Root
 	m, err := topo.Detect(opts)
-	h.must(err)
-	checkRoundTrip(h.t, m)
-	checkPaths(h.t, m)
+	h.Must(err)
+	checkRoundTrip(h.T, m)
+	checkPaths(h.T, m)
 	return m
 }
 
@@ -105,20 +41,20 @@ const (
 
 func TestDetectTwoSockets(t *testing.T) {
 	h := newFakeHost(t, "0,0000000f", "1,000000f0", "0,00000000")
-	left, right := h.pcieSwitch(0, 0), h.pcieSwitch(0x10000, 1)
-	h.write(left(3, gpuClass), "current_link_speed", "2.5 GT/s PCIe") // idle
-	h.write(right(3, gpuClass), "current_link_width", "8")
+	left, right := h.Switch(0, 0), h.Switch(0x10000, 1)
+	h.Write(left(3, gpuClass), "current_link_speed", "2.5 GT/s PCIe") // idle
+	h.Write(right(3, gpuClass), "current_link_width", "8")
 	slow := left(4, nicClass)
-	h.write(filepath.Dir(slow), "max_link_speed", "8 GT/s")
-	h.rdma(slow, "mlx5_0", active, down)
-	h.rdma(right(4, nicClass), "mlx5_1", active, active)
-	h.rdma(virtual, "rxe0", active)
-	bond, member := h.iface(virtual, "bond0", "up", "50000"), h.iface(right(5, "0x020000"), "eth0", "up", "25000")
-	h.link(member, "master", bond)
-	h.link(bond, "lower_eth0", member)
-	h.iface(virtual, "eth1", "down", "")
-	h.iface(virtual, "tun0", "unknown", "-1")
-	h.write(h.iface(virtual, "lo", "unknown", ""), "flags", "0x9")
+	h.Write(filepath.Dir(slow), "max_link_speed", "8 GT/s")
+	h.RDMA(slow, "mlx5_0", active, down)
+	h.RDMA(right(4, nicClass), "mlx5_1", active, active)
+	h.RDMA(virtual, "rxe0", active)
+	bond, member := h.Interface(virtual, "bond0", "up", "50000"), h.Interface(right(5, "0x020000"), "eth0", "up", "25000")
+	h.Link(member, "master", bond)
+	h.Link(bond, "lower_eth0", member)
+	h.Interface(virtual, "eth1", "down", "")
+	h.Interface(virtual, "tun0", "unknown", "-1")
+	h.Write(h.Interface(virtual, "lo", "unknown", ""), "flags", "0x9")
 
 	link := func(busID string) []topo.NVLinkEnd {
 		return []topo.NVLinkEnd{{Kind: topo.GPUKind, BusID: busID}, {Kind: topo.GPUKind, BusID: busID}, {Kind: topo.GPUKind, BusID: "0000:77:00.0"}}
@@ -146,7 +82,7 @@ func TestDetectTwoSockets(t *testing.T) {
 }
 
 func TestDetectWithoutSysfs(t *testing.T) {
-	h := fakeHost{t, t.TempDir()}
+	h := fakeHost{topotest.Sysfs{T: t, Root: t.TempDir()}}
 	prints(t, "nodes", h.detect(topo.Options{}).Nodes, "[NUMA node 0]")
 	hidden := []topo.NVLinkEnd{{Kind: topo.NVSwitchKind}, {Kind: topo.NVSwitchKind, BusID: "FFFFFFFF:FF:FF.0"}}
 	m := h.detect(topo.Options{GPUs: driver(
@@ -159,10 +95,10 @@ func TestDetectWithoutSysfs(t *testing.T) {
 
 func TestDetectWithAFailingDriver(t *testing.T) {
 	h, lost := newFakeHost(t, "f"), errors.New("GPU 1 is lost")
-	if _, err := topo.Detect(topo.Options{Root: h.root, GPUs: func() ([]topo.GPUInfo, error) { return nil, lost }}); !errors.Is(err, lost) {
+	if _, err := topo.Detect(topo.Options{Root: h.Root, GPUs: func() ([]topo.GPUInfo, error) { return nil, lost }}); !errors.Is(err, lost) {
 		t.Errorf("got %v", err)
 	}
-	if _, err := topo.Detect(topo.Options{Root: h.root, GPUs: driver(topo.GPUInfo{BusID: "../x"})}); err == nil {
+	if _, err := topo.Detect(topo.Options{Root: h.Root, GPUs: driver(topo.GPUInfo{BusID: "../x"})}); err == nil {
 		t.Error("a bad bus id passed")
 	}
 	some := func() ([]topo.GPUInfo, error) { return []topo.GPUInfo{{BusID: "01:00.0"}}, lost }
@@ -173,13 +109,13 @@ func TestDetectWithAFailingDriver(t *testing.T) {
 func flatVM(t *testing.T) (fakeHost, topo.GPUSource) {
 	h := newFakeHost(t, "0f", "f0")
 	device := func(domain, class string) string {
-		dir := h.pci("sys/devices/vmbus/pci"+domain+":00", domain+":00:00.0", class, -1)
-		h.write(dir, "max_link_speed", "Unknown", "max_link_width", "255")
+		dir := h.PCI("sys/devices/vmbus/pci"+domain+":00", domain+":00:00.0", class, -1)
+		h.Write(dir, "max_link_speed", "Unknown", "max_link_width", "255")
 		return dir
 	}
 	device("0001", gpuClass)
 	device("0004", gpuClass)
-	h.rdma(device("0101", nicClass), "mlx5_0", active)
+	h.RDMA(device("0101", nicClass), "mlx5_0", active)
 	links := []topo.NVLinkEnd{{Kind: topo.NVSwitchKind}}
 	return h, driver(
 		topo.GPUInfo{Dev: 0, BusID: "0001:00:00.0", UUID: "GPU-aa", SM: 80, NVLinks: links},
@@ -193,7 +129,7 @@ func TestPartialFileDecidesStructure(t *testing.T) {
 	equal(t, "without a file", describePath(m.NICPath(m.GPUs[0], m.NICs[0])), "PHB direct=false 12")
 	equal(t, "NUMA node without a file", m.GPUs[0].NUMA().Number, -1)
 
-	h.write("var/run/nvidia-topologyd", "virtualTopology.xml", partialFile)
+	h.Write("var/run/nvidia-topologyd", "virtualTopology.xml", partialFile)
 	m = h.detect(topo.Options{GPUs: gpus})
 	prints(t, "the file's absent GPU is dropped, and the unlisted one added", m.GPUs, "[GPU 0 GPU 1]")
 	equal(t, "path", describePath(m.NICPath(m.GPUByUUID("GPU-aa"), m.NICs[0])), "PIX direct=true 24")
@@ -204,12 +140,12 @@ func TestPartialFileDecidesStructure(t *testing.T) {
 
 func TestFullFileWinsButNotOverIdentity(t *testing.T) {
 	h, gpus := flatVM(t)
-	h.write("etc", "topo.xml", `<system version="1"><cpu numaid="1" affinity="ff00" host_hash="0x1">
+	h.Write("etc", "topo.xml", `<system version="1"><cpu numaid="1" affinity="ff00" host_hash="0x1">
 		<pci busid="0001:00:00.0"><gpu sm="90" uuid="GPU-other"><nvlink count="18" tclass="0x068000"/></gpu></pci>
 		<pci busid="0009:00:00.0"><gpu dev="0"/></pci>
 		<nic><net name="mlx5_0" speed="180000" port="2"/><net name="mlx5_9" port="1"/></nic>
 	</cpu><cpu numaid="7"/></system>`)
-	m := h.detect(topo.Options{GPUs: gpus, File: filepath.Join(h.root, "etc/topo.xml")})
+	m := h.detect(topo.Options{GPUs: gpus, File: filepath.Join(h.Root, "etc/topo.xml")})
 	prints(t, "NUMA nodes", m.NUMANodes, "[NUMA node -1 NUMA node 0 NUMA node 1]")
 	prints(t, "GPUs", m.GPUs, "[GPU 0 GPU 1]")
 	g := m.GPUByUUID("GPU-aa")
@@ -222,9 +158,9 @@ func TestFullFileWinsButNotOverIdentity(t *testing.T) {
 func TestAssumptionsInADumpYieldToDetection(t *testing.T) {
 	h, gpus := flatVM(t)
 	laptop, err := topo.Parse("partial.xml", []byte(partialFile), topo.Options{})
-	h.must(err)
-	h.write("etc", "topo.xml", string(laptop.XML()))
-	m := h.detect(topo.Options{GPUs: gpus, File: filepath.Join(h.root, "etc/topo.xml")})
+	h.Must(err)
+	h.Write("etc", "topo.xml", string(laptop.XML()))
+	m := h.detect(topo.Options{GPUs: gpus, File: filepath.Join(h.Root, "etc/topo.xml")})
 	if xml := string(m.XML()); strings.Contains(xml, "assumed") || m.NICPath(m.GPUs[0], m.NICs[0]).Type != topo.PIX {
 		t.Error(xml)
 	}
@@ -233,15 +169,15 @@ func TestAssumptionsInADumpYieldToDetection(t *testing.T) {
 func TestDetectSixtyFourGPUsAndThreeHundredPorts(t *testing.T) {
 	h := newFakeHost(t, "0f", "f0")
 	for s := range 4 {
-		plug := h.pcieSwitch(s, s/2)
+		plug := h.Switch(s, s/2)
 		for i := range 16 {
-			h.write(plug(3+i, gpuClass), "vendor", "0x10de")
+			h.Write(plug(3+i, gpuClass), "vendor", "0x10de")
 		}
 		for i := range 25 {
-			h.rdma(plug(19+i, nicClass), fmt.Sprint("mlx5_", 25*s+i), active, active, active)
+			h.RDMA(plug(19+i, nicClass), fmt.Sprint("mlx5_", 25*s+i), active, active, active)
 		}
 	}
-	m := h.detect(topo.Options{GPUs: topo.SysfsGPUs(h.root)})
+	m := h.detect(topo.Options{GPUs: topo.SysfsGPUs(h.Root)})
 	prints(t, "devices", []int{len(m.GPUs), len(m.NICs)}, "[64 300]")
 	for _, g := range m.GPUs {
 		if nics := m.NearestNICs(g); len(nics) < 4 || len(nics) > 5 || m.NICPath(g, nics[0]).Type != topo.PIX {
@@ -251,7 +187,7 @@ func TestDetectSixtyFourGPUsAndThreeHundredPorts(t *testing.T) {
 }
 
 func TestDetectThisHost(t *testing.T) {
-	m := fakeHost{t: t}.detect(topo.Options{GPUs: topo.SysfsGPUs("")})
+	m := fakeHost{topotest.Sysfs{T: t}}.detect(topo.Options{GPUs: topo.SysfsGPUs("")})
 	t.Logf("\n%s", m.XML())
 	nodes, _ := filepath.Glob("/sys/devices/system/node/node*/cpu0") // the pattern is valid
 	for _, path := range nodes {

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/goccl/goccl/internal/sysfile"
 )
 
 // A GPUSource lists a host's GPUs. A host without GPUs or without their driver
@@ -36,10 +38,10 @@ func SysfsGPUs(root string) GPUSource {
 	return func() ([]GPUInfo, error) {
 		var gpus []GPUInfo
 		dir := newSysfs(root).path(pciDevices)
-		for _, busID := range list(dir) {
-			if read(dir, busID, "vendor") == vendorNVIDIA && strings.HasPrefix(read(dir, busID, "class"), classGPU) {
+		for _, busID := range sysfile.List(dir) {
+			if sysfile.Read(dir, busID, "vendor") == vendorNVIDIA && strings.HasPrefix(sysfile.Read(dir, busID, "class"), classGPU) {
 				gpus = append(gpus, GPUInfo{
-					Dev: len(gpus), BusID: busID, SM: gpuModels[read(dir, busID, "device")].sm,
+					Dev: len(gpus), BusID: busID, SM: gpuModels[sysfile.Read(dir, busID, "device")].sm,
 				})
 			}
 		}

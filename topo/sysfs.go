@@ -6,9 +6,10 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/goccl/goccl/internal/sysfile"
 )
 
 const (
@@ -17,8 +18,7 @@ const (
 )
 
 // A sysfs collects the element tree of the host under root. It visits only the
-// devices in use and the switches above them. Containers and virtual machines
-// hide any part of sysfs, so a file that cannot be read is a value unknown.
+// devices in use and the switches above them.
 type sysfs struct {
 	root   string
 	system *element
@@ -32,36 +32,9 @@ func newSysfs(root string) *sysfs {
 
 func (s *sysfs) path(name string) string { return filepath.Join(s.root, name) }
 
-func read(path ...string) string {
-	data, err := os.ReadFile(filepath.Join(path...))
-	if err != nil {
-		return ""
-	}
-	return strings.TrimSpace(string(data))
-}
-
-func readInt(absent int, path ...string) int {
-	n, err := strconv.ParseInt(read(path...), 0, 0)
-	if err != nil {
-		return absent
-	}
-	return int(n)
-}
-
-// list returns the names in a directory, shorter first so that mlx5_2 precedes mlx5_10.
-func list(path ...string) []string {
-	entries, _ := os.ReadDir(filepath.Join(path...)) // on an error, those read so far
-	names := make([]string, len(entries))
-	for i, e := range entries {
-		names[i] = e.Name()
-	}
-	slices.SortStableFunc(names, func(a, b string) int { return len(a) - len(b) })
-	return names
-}
-
 func (s *sysfs) scan(gpus []GPUInfo, opts Options) (*element, error) {
 	s.model = cpuModel(s.path("proc/cpuinfo"))
-	for _, name := range list(s.path(numaNodes)) {
+	for _, name := range sysfile.List(s.path(numaNodes)) {
 		if number, err := strconv.Atoi(strings.TrimPrefix(name, "node")); err == nil {
 			// Nodes without CPUs, such as GPU memory, count only if a device is on them.
 			if cpu := s.readNUMANode(number); len(maskCPUs(cpu.attrs["affinity"])) > 0 {
@@ -114,7 +87,7 @@ func (e *element) setChecked(name, value string) {
 func (s *sysfs) readNUMANode(number int) *element {
 	cpu := s.model.clone()
 	cpu.set("numaid", strconv.Itoa(number))
-	cpu.setChecked("affinity", read(s.path(numaNodes), "node"+strconv.Itoa(number), "cpumap"))
+	cpu.setChecked("affinity", sysfile.Read(s.path(numaNodes), "node"+strconv.Itoa(number), "cpumap"))
 	return cpu
 }
 
@@ -136,33 +109,14 @@ func (s *sysfs) numaNode(number int) *element {
 	return s.adopt(s.system, s.readNUMANode(number))
 }
 
-// pciChain returns the directories of the PCI functions that lead to a device,
-// the root port first. It is empty for a virtual device.
-func pciChain(link string) []string {
-	dir, err := filepath.EvalSymlinks(link)
-	if err != nil {
-		return nil
-	}
-	var chain []string
-	for ; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
-		if busIDPattern.MatchString(filepath.Base(dir)) {
-			chain = append(chain, dir)
-		} else if len(chain) > 0 {
-			break
-		}
-	}
-	slices.Reverse(chain)
-	return chain
-}
-
 // place returns the pci element of the device at link, after adding it and the
 // switches above it. A device on no PCI bus gets the first NUMA node.
 func (s *sysfs) place(link string) *element {
-	chain := pciChain(link)
+	chain := sysfile.PCIChain(link)
 	if len(chain) == 0 {
 		return s.system.children[0]
 	}
-	at := s.numaNode(max(-1, readInt(-1, chain[len(chain)-1], "numa_node")))
+	at := s.numaNode(max(-1, sysfile.Int(-1, chain[len(chain)-1], "numa_node")))
 	// A switch appears as two functions, an upstream and a downstream port.
 	for i := (len(chain) - 1) % 2; i < len(chain); i += 2 {
 		known := s.byKey["pci "+filepath.Base(chain[i])]
@@ -179,7 +133,7 @@ func readPCI(dir string) *element {
 	pci := newElement("pci")
 	pci.setChecked("busid", filepath.Base(dir))
 	for _, attr := range []string{"class", "vendor", "device", "subsystem_vendor", "subsystem_device"} {
-		pci.setChecked(attr, read(dir, attr))
+		pci.setChecked(attr, sysfile.Read(dir, attr))
 	}
 	// A link runs at what its weaker end allows, or has trained to less. An idle
 	// GPU lowers the speed of its link, so only a NIC's current speed is believed.
@@ -188,8 +142,8 @@ func readPCI(dir string) *element {
 		speeds = append(speeds, "current_link_speed")
 	}
 	widths := []string{"max_link_width", "../max_link_width", "current_link_width"}
-	pci.set("link_speed", linkSpeed(lowest(speeds, func(file string) int { return generation(read(dir, file)) })))
-	pci.set("link_width", linkWidth(lowest(widths, func(file string) int { return readInt(0, dir, file) })))
+	pci.set("link_speed", linkSpeed(lowest(speeds, func(file string) int { return generation(sysfile.Read(dir, file)) })))
+	pci.set("link_width", linkWidth(lowest(widths, func(file string) int { return sysfile.Int(0, dir, file) })))
 	return pci
 }
 

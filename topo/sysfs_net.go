@@ -5,25 +5,27 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/goccl/goccl/internal/sysfile"
 )
 
 // addRDMAPorts adds the active InfiniBand and RoCE ports.
 func (s *sysfs) addRDMAPorts(opts Options) {
 	class := s.path("sys/class/infiniband")
-	for _, device := range list(class) {
-		for _, port := range list(class, device, "ports") {
+	for _, device := range sysfile.List(class) {
+		for _, port := range sysfile.List(class, device, "ports") {
 			dir := filepath.Join(class, device, "ports", port)
 			net := newElement("net")
 			net.setChecked("name", device)
 			net.setChecked("port", port)
-			if !opts.keeps(net) || !strings.HasSuffix(read(dir, "state"), ": ACTIVE") {
+			if !opts.keeps(net) || !strings.HasSuffix(sysfile.Read(dir, "state"), ": ACTIVE") {
 				continue
 			}
-			rate, _, _ := strings.Cut(read(dir, "rate"), " ") // "200 Gb/sec (4X HDR)"
+			rate, _, _ := strings.Cut(sysfile.Read(dir, "rate"), " ") // "200 Gb/sec (4X HDR)"
 			if gbits, err := strconv.ParseFloat(rate, 64); err == nil {
 				net.setChecked("speed", strconv.Itoa(int(gbits*1000)))
 			}
-			if guid := read(class, device, "sys_image_guid"); guid != "" {
+			if guid := sysfile.Read(class, device, "sys_image_guid"); guid != "" {
 				net.setChecked("guid", "0x"+strings.ReplaceAll(guid, ":", ""))
 			}
 			holder := s.place(filepath.Join(class, device))
@@ -39,21 +41,21 @@ func (s *sysfs) addRDMAPorts(opts Options) {
 func (s *sysfs) addInterfaces(opts Options) {
 	const up, loopback = 0x1, 0x8 // IFF_UP, IFF_LOOPBACK
 	class := s.path("sys/class/net")
-	for _, name := range list(class) {
+	for _, name := range sysfile.List(class) {
 		dir := filepath.Join(class, name)
 		net := newElement("net", "port", "0", "gdr", "0")
 		net.setChecked("name", name)
-		if !opts.keeps(net) || readInt(0, dir, "flags")&(up|loopback) != up {
+		if !opts.keeps(net) || sysfile.Int(0, dir, "flags")&(up|loopback) != up {
 			continue
 		}
-		if state := read(dir, "operstate"); state != "up" && state != "unknown" {
+		if state := sysfile.Read(dir, "operstate"); state != "up" && state != "unknown" {
 			continue
 		}
 		if master, err := os.Readlink(filepath.Join(dir, "master")); err == nil &&
 			(opts.KeepInterface == nil || opts.KeepInterface(filepath.Base(master))) {
 			continue
 		}
-		net.setChecked("speed", read(dir, "speed"))
+		net.setChecked("speed", sysfile.Read(dir, "speed"))
 		addPort(s.place(physical(dir)), net)
 	}
 }
@@ -66,10 +68,10 @@ func physical(dir string) string {
 	for range maxNesting {
 		var below []string
 		for _, d := range level {
-			if len(pciChain(d)) > 0 {
+			if len(sysfile.PCIChain(d)) > 0 {
 				return d
 			}
-			for _, name := range list(d) {
+			for _, name := range sysfile.List(d) {
 				if strings.HasPrefix(name, "lower_") {
 					below = append(below, filepath.Join(d, name))
 				}

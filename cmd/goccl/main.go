@@ -37,6 +37,7 @@ func newRootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("goccl {{.Version}}\n")
 	root.SetFlagErrorFunc(usageError)
+	root.AddCommand(newDoctorCommand())
 	root.AddCommand(newRunCommand())
 	root.AddCommand(newStatusCommand())
 	root.AddCommand(newTopoCommand())

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -106,9 +105,7 @@ func (f *statusFlags) run(cmd *cobra.Command) error {
 	if !f.json {
 		return writeJobs(cmd.OutOrStdout(), jobs)
 	}
-	out := json.NewEncoder(cmd.OutOrStdout())
-	out.SetIndent("", "  ")
-	return out.Encode(struct {
+	return writeJSON(cmd.OutOrStdout(), struct {
 		Jobs []*jobStatus `json:"jobs"`
 	}{jobs})
 }

@@ -116,9 +116,7 @@ func (f *topoFlags) run(out io.Writer, devs []int) error {
 		return err
 	}
 	if f.json {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(r)
+		return writeJSON(out, r)
 	}
 	render := r.text
 	if f.dot {
@@ -128,10 +126,20 @@ func (f *topoFlags) run(out io.Writer, devs []int) error {
 	return err
 }
 
+func writeJSON[T any](out io.Writer, report T) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(report)
+}
+
 func findMachine(file string, opts topo.Options) (*topo.Machine, error) {
 	if file != "" {
 		return topo.Load(file, opts)
 	}
+	return detectMachine(opts)
+}
+
+func detectMachine(opts topo.Options) (*topo.Machine, error) {
 	opts.GPUs = func() ([]topo.GPUInfo, error) {
 		gpus, err := nvml.GPUs()
 		if len(gpus) == 0 && err == nil { // no driver, or a build without NVML

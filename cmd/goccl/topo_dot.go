@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/goccl/goccl/internal/printable"
 	"github.com/goccl/goccl/topo"
 )
 
@@ -33,7 +34,7 @@ var dotEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;")
 func dotLabel(end string, lines ...string) string {
 	var b strings.Builder
 	for _, line := range lines {
-		b.WriteString(dotEscapes.Replace(printable(line)) + end)
+		b.WriteString(dotEscapes.Replace(printable.Text(line)) + end)
 	}
 	return `"` + b.String() + `"`
 }

@@ -9,27 +9,15 @@ import (
 	"text/tabwriter"
 
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/printable"
 	"github.com/goccl/goccl/topo"
 	"github.com/goccl/goccl/tree"
 )
 
-// printable spells out what a terminal would act on or hide.
-func printable(text string) string {
-	var b strings.Builder
-	for _, c := range text {
-		if strconv.IsPrint(c) {
-			b.WriteRune(c)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(c), "'"))
-		}
-	}
-	return b.String()
-}
-
 // page is text for a terminal. Only its own layout holds control characters.
 type page struct{ strings.Builder }
 
-func (p *page) line(text string) { p.WriteString(printable(text) + "\n") }
+func (p *page) line(text string) { p.WriteString(printable.Text(text) + "\n") }
 
 func (p *page) heading(text string) {
 	p.line("")
@@ -40,7 +28,7 @@ func (p *page) table(rows [][]string) {
 	w := tabwriter.NewWriter(p, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		for i := range row {
-			row[i] = printable(row[i])
+			row[i] = printable.Text(row[i])
 		}
 		fmt.Fprintln(w, "  "+strings.Join(row, "\t"))
 	}
