@@ -45,6 +45,8 @@ type Comm struct {
 	host     hostSide
 	gpu      gpuSide
 	lineage  lineage
+	// forsaken is set by Close if the communicator had failed.
+	forsaken atomic.Bool
 
 	mu       sync.Mutex // guards the following
 	failure  error
@@ -169,6 +171,7 @@ func (c *Comm) Close() error {
 		err = errors.New("goccl: Close has cancelled calls that were still queued on the GPU")
 	}
 	sound := !c.engines.Aborted.Load()
+	c.forsaken.Store(!sound)
 	c.stop(ErrClosed)
 
 	// The driver frees nothing while any kernel runs, even another rank's.

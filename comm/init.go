@@ -217,7 +217,7 @@ func (c *Comm) start(forHost *planner.Job) {
 		other := &c.job.Members[peer]
 		return &transport.Pair{
 			Rank: c.rank, Peer: peer, SameHost: other.Host == self.Host, SameProcess: other.Process == self.Process,
-			Addrs: c.plane.Addrs(), Sockets: c.config.Sockets, Post: c.plane, Topic: topic,
+			Addrs: c.plane.Addrs(), Sockets: c.config.Sockets, Post: c.plane, Topic: topic, Forsaken: c.forsaken.Load,
 		}
 	}
 	c.host.start(c, forHost)

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/goccl/goccl/internal/config"
 )
@@ -27,6 +28,17 @@ type Pair struct {
 	Post    Post
 	// Topic is the same at both ends, and differs from link to link.
 	Topic string
+	// Forsaken, if set, reports whether the link's user has failed, so that no peer needs what it has sent.
+	Forsaken func() bool
+}
+
+// Linger bounds the wait of a closing link for its last messages to arrive. While the
+// peer may need them, that outlasts a pause that the job survives.
+func (p *Pair) Linger() time.Duration {
+	if p.Forsaken != nil && p.Forsaken() {
+		return 20 * time.Millisecond
+	}
+	return 15 * time.Second
 }
 
 // Leads reports whether this is the end that listens.

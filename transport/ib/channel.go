@@ -133,7 +133,7 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 	}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.standby = newStandby(conn, c)
-	c.pair, c.ours, c.strikes = &transport.Pair{Rank: p.Rank, Peer: p.Peer, Post: c.standby}, ours, map[pairing]int{}
+	c.pair, c.ours, c.strikes = &transport.Pair{Rank: p.Rank, Peer: p.Peer, Post: c.standby, Forsaken: p.Forsaken}, ours, map[pairing]int{}
 	c.ours.QPs = c.config.RDMA.QPs
 	defer func() {
 		if err != nil {

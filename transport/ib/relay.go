@@ -118,7 +118,7 @@ func (r *relay) run() error {
 		}
 		moved, settled, err := r.turn()
 		switch {
-		case err != nil, closing && (settled || time.Since(closedAt) > linger):
+		case err != nil, closing && (settled || time.Since(closedAt) > r.pair.Linger()):
 			return err
 		case moved:
 			pace = spin.Backoff{}

@@ -23,10 +23,6 @@ const (
 	maxLetter = 1 << 20
 )
 
-// linger bounds the wait of a closing link for its last notes to arrive. It outlasts
-// a pause that the job survives.
-const linger = 15 * time.Second
-
 // standby is a channel's socket. It is a transport.Post with one peer and one topic.
 type standby struct {
 	conn    net.Conn
@@ -145,7 +141,7 @@ func (s *standby) carry() error {
 // the end of our last message.
 func (s *standby) leave() {
 	c := s.channel
-	_ = s.conn.SetDeadline(time.Now().Add(linger)) // it fails only on a closed socket
+	_ = s.conn.SetDeadline(time.Now().Add(c.pair.Linger())) // it fails only on a closed socket
 	s.write(frameGoodbye, nil, nil)
 	c.mu.Lock()
 	onRails := c.rails != nil

@@ -23,14 +23,10 @@ const (
 	frameBytes   = 24
 )
 
-// linger bounds Close's wait for the peer to read what was sent. It outlasts a
-// pause that the job survives: the peer may still need our last message.
-const linger = 15 * time.Second
-
 type relay struct {
 	conn    *stream
 	spec    *transport.DeviceSpec
-	peer    int
+	pair    *transport.Pair
 	in, out []byte
 	wake    chan struct{}
 	closing chan struct{}
@@ -51,7 +47,7 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 		return nil, err
 	}
 	r := &relay{
-		conn: conn, spec: spec, peer: p.Peer, wake: make(chan struct{}, 1), closing: make(chan struct{}),
+		conn: conn, spec: spec, pair: p, wake: make(chan struct{}, 1), closing: make(chan struct{}),
 		frames: make([]byte, 0, frameBytes*(mirror.Window(spec.Geometry)+1)),
 	}
 	link := &transport.DeviceLink{Wake: r.wakeUp}
@@ -86,7 +82,7 @@ func (r *relay) closed() bool {
 
 func (r *relay) report(err error) {
 	if err != nil && !r.closed() && !r.peerLeft.Load() {
-		r.spec.Broken(r.peer, err)
+		r.spec.Broken(r.pair.Peer, err)
 	}
 }
 
@@ -94,7 +90,7 @@ func (r *relay) report(err error) {
 // unread credit would reset it, and lose the end of our last message.
 func (r *relay) close() error {
 	close(r.closing)
-	err := r.conn.SetDeadline(time.Now().Add(linger))
+	err := r.conn.SetDeadline(time.Now().Add(r.pair.Linger()))
 	r.tasks.Wait()
 	return errors.Join(err, r.conn.Close())
 }
