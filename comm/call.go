@@ -140,7 +140,8 @@ func Scatter(dst, src Buffer, root int) Call {
 
 // Send copies src to a peer, whose next [Recv] from this rank has the same type
 // and length. It may wait for that Recv, so ranks that send to each other must
-// put both calls in a group. A rank can send to itself only within a group.
+// put both calls in a group: ranks that wait in a cycle get [ErrMismatch].
+// A rank can send to itself only within a group.
 func Send(src Buffer, peer int) Call { return Call{kind: kindSend, src: src, rank: peer} }
 
 // Recv is the other end of [Send].

@@ -66,10 +66,12 @@ func (h *history) since(seq uint64) record {
 	return r
 }
 
+const questionBytes = 8
+
 func question(since uint64) []byte { return binary.LittleEndian.AppendUint64(nil, since) }
 
 func (h *history) answer(question []byte) []byte {
-	if len(question) != 8 {
+	if len(question) != questionBytes {
 		return nil
 	}
 	r := h.since(binary.LittleEndian.Uint64(question))

@@ -48,7 +48,7 @@ func (cache *legCache) of(p *planner.Planner, sig *signature, toSelf bool) []leg
 }
 
 // A summons asks a rank to connect to the sender for transfers: a byte for the
-// memory, and the sender's rank. Questions about the history are longer.
+// memory, and the sender's rank. Questions about the history are longer, and pleas longer still.
 const summonsBytes = 5
 
 func (c *Comm) summon(ctx context.Context, peer int, device bool) error {
@@ -62,6 +62,9 @@ func (c *Comm) summon(ctx context.Context, peer int, device bool) error {
 
 // answer serves the control plane, which may call it before joining has ended.
 func (c *Comm) answer(question []byte) []byte {
+	if len(question) > questionBytes {
+		return c.answerPlea(question)
+	}
 	if len(question) != summonsBytes {
 		return c.history.answer(question)
 	}

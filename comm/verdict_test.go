@@ -41,7 +41,7 @@ func inUnison(name string, do func(r *rank, cancel func()) error) string {
 		if again := r.Err(); again == nil || again.Error() != err.Error() {
 			return fmt.Errorf("after %q, Err gave: %w", err.Error(), again)
 		}
-		fmt.Printf("job %d failed: %v\n", r.Seed, err)
+		r.reportFailure(err)
 		return nil
 	})
 }
@@ -66,6 +66,16 @@ var (
 		return nil
 	})
 )
+
+// stamp prints the time of an event, for the parent.
+func stamp(event string) { fmt.Println(event, "at", time.Now().UnixNano()) }
+
+func stampFault() { stamp("fault") }
+
+func (r *rank) reportFailure(err error) {
+	stamp("noticed")
+	fmt.Printf("job %d failed: %v\n", r.Seed, err)
+}
 
 // agree checks that the children have printed the same error for each of so many jobs.
 func agree(t *testing.T, jobs int, children []*child) {

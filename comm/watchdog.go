@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goccl/goccl/internal/control"
@@ -24,7 +25,7 @@ const (
 //
 // It runs on a timer, so that idle communicators hold no goroutines.
 func (c *Comm) watch() {
-	w := watchdog{Comm: c, agreed: map[int]uint64{}}
+	w := &watchdog{Comm: c, agreed: map[int]uint64{}}
 	var looking sync.Mutex
 	var timer *time.Timer
 	looking.Lock()
@@ -38,6 +39,8 @@ func (c *Comm) watch() {
 			w.checkDepartures()
 			w.checkDevice(now)
 			w.checkPeers(now)
+			w.checkTransfers(now, false, &w.hostTransfers)
+			w.checkTransfers(now, true, &w.deviceTransfers)
 		}
 	})
 	c.background.Add(1)
@@ -52,11 +55,56 @@ func (c *Comm) watch() {
 type watchdog struct {
 	*Comm
 	agreed map[int]uint64 // by peer, the calls known to match ours
-	// The oldest call that may be waiting, and since when.
-	seq     uint64
+	// For the oldest collective that may be waiting, and for each memory's transfers.
+	collectives, hostTransfers, deviceTransfers vigil
+}
+
+// vigil paces the inquiries into one wait after another.
+type vigil struct {
+	wait    uint64 // 0 for none
 	since   time.Time
 	inquiry time.Duration
-	warned  bool
+	warned  atomic.Uint64 // the last wait that had its warning
+	busy    atomic.Bool   // an inquiry goes on in the background
+}
+
+// due returns how long a wait has been seen, and whether to look into it now.
+func (v *vigil) due(wait uint64, now time.Time) (time.Duration, bool) {
+	if wait != v.wait {
+		v.wait, v.since, v.inquiry = wait, now, firstInquiry
+	}
+	waited := now.Sub(v.since)
+	if wait == 0 || waited < v.inquiry {
+		return waited, false
+	}
+	v.inquiry += min(v.inquiry, rareInquiry)
+	return waited, true
+}
+
+// warns is true once for a wait that has lasted too long. A job that is quick to
+// give up a silent rank is as quick to name a late one.
+func (w *watchdog) warns(v *vigil, wait uint64, waited time.Duration) bool {
+	return (waited >= lateAfter || waited/3 >= w.config.Silence) && v.warned.Swap(wait) != wait
+}
+
+// checkTransfers does not wait for its search, which may go all round the job.
+func (w *watchdog) checkTransfers(now time.Time, device bool, v *vigil) {
+	stall := w.stall(device)
+	if stall == nil {
+		v.wait = 0
+		return
+	}
+	waited, due := v.due(stall.ID, now)
+	if !due || v.busy.Swap(true) {
+		return
+	}
+	w.background.Go(func() {
+		defer v.busy.Store(false)
+		if late := w.investigate(stall); late != nil && w.warns(v, stall.ID, waited) {
+			w.log.Warn(fmt.Sprintf("rank %d is alive but has not made its end of a transfer; rank %d has waited %v in %s",
+				late.Peer, w.rank, waited.Round(time.Second), describeNeed(*late)))
+		}
+	})
 }
 
 func (w *watchdog) checkDevice(now time.Time) {
@@ -96,16 +144,9 @@ func (w *watchdog) checkPeers(now time.Time) {
 	} else {
 		seq = 0
 	}
-	if seq != w.seq {
-		w.seq, w.since, w.inquiry, w.warned = seq, now, firstInquiry, false
-	}
-	waited := now.Sub(w.since)
-	if seq == 0 || waited < w.inquiry {
-		return
-	}
-	w.inquiry += min(w.inquiry, rareInquiry)
+	waited, due := w.collectives.due(seq, now)
 	for _, peer := range peers {
-		if peer != w.rank {
+		if due && peer != w.rank {
 			w.inquire(peer, seq, waited)
 		}
 	}
@@ -121,8 +162,7 @@ func (w *watchdog) inquire(peer int, seq uint64, waited time.Duration) {
 	if calls < 0 {
 		return
 	}
-	if w.agreed[peer] = uint64(calls); uint64(calls) < seq && waited >= lateAfter && !w.warned {
-		w.warned = true
+	if w.agreed[peer] = uint64(calls); uint64(calls) < seq && w.warns(&w.collectives, seq, waited) {
 		w.log.Warn(fmt.Sprintf("rank %d is alive but has not made call %d; rank %d has waited %v for it",
 			peer, seq, w.rank, waited.Round(time.Second)))
 	}
@@ -132,13 +172,7 @@ func (w *watchdog) inquire(peer int, seq uint64, waited time.Duration) {
 // us. If there is none, it returns how many calls both have made, or -1 if the
 // peer did not answer.
 func (c *Comm) compare(peer int, since uint64) (difference string, agreed int64) {
-	ctx, cancel := context.WithTimeout(c.engines.Life, verdictLimit)
-	defer cancel()
-	reply, err := c.plane.Ask(ctx, peer, question(since))
-	if err != nil {
-		return "", -1
-	}
-	theirs, err := parseRecord(reply)
+	theirs, err := c.historyOf(peer, since)
 	if err != nil {
 		return "", -1
 	}
@@ -151,4 +185,19 @@ func (c *Comm) compare(peer int, since uint64) (difference string, agreed int64)
 		return fmt.Sprintf("call %d is %v on rank %d, but %v on rank %d", seq, y, peer, x, c.rank), 0
 	}
 	return fmt.Sprintf("call %d is %v on rank %d, but %v on rank %d", seq, x, c.rank, y, peer), 0
+}
+
+func (c *Comm) historyOf(peer int, since uint64) (record, error) {
+	reply, err := c.ask(peer, question(since))
+	if err != nil {
+		return record{}, err
+	}
+	return parseRecord(reply)
+}
+
+// ask gives up soon on a peer that does not answer. Its fate is for the control plane to find.
+func (c *Comm) ask(peer int, question []byte) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(c.engines.Life, verdictLimit)
+	defer cancel()
+	return c.plane.Ask(ctx, peer, question)
 }

@@ -66,7 +66,7 @@ type Device struct {
 	tables    tables
 	transfers deviceTransfers
 	imports   bool
-	captured  bool
+	captured  atomic.Bool
 	order
 
 	// launched is what finished will be when all that is queued has run, the

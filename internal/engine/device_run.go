@@ -86,7 +86,9 @@ func (d *Device) Begin(s cuda.Stream) (err error) {
 	if d.capturing && d.Lobby != nil { // replays would run unseen
 		return fmt.Errorf("a call of a communicator without thread blocks of its own %w; close others before making it", ErrCapture)
 	}
-	d.captured = d.captured || d.capturing
+	if d.capturing {
+		d.captured.Store(true)
+	}
 	if !d.capturing && s != d.lastStream && !d.reached(d.launched) {
 		d.ops = append(d.ops, cuda.WaitAtLeast32(d.finished, d.launched))
 		if err := d.flushOps(); err != nil {
@@ -97,7 +99,7 @@ func (d *Device) Begin(s cuda.Stream) (err error) {
 }
 
 // Captured reports whether a graph may refer to the engine's memory.
-func (d *Device) Captured() bool { return d.captured }
+func (d *Device) Captured() bool { return d.captured.Load() }
 
 // End ends a series.
 func (d *Device) End(ctx context.Context) error {
@@ -130,7 +132,7 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 		return err
 	}
 	launch := func() error {
-		return d.counted(ctx, c.blocks, c.route.relays, func(flags, target uint32) error {
+		return d.counted(ctx, c.blocks, c.route.relays, false, func(flags, target uint32) error {
 			if d.Gated {
 				return d.launchGated(ctx, c)
 			}
@@ -181,8 +183,9 @@ func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Mem
 	return 0, nil
 }
 
-// counted has launch queue work of so many blocks, and keeps track of its end.
-func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, launch func(flags, target uint32) error) error {
+// counted has launch queue work of so many blocks, and keeps track of its end, which the
+// host is sure to see if it is watched.
+func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, watched bool, launch func(flags, target uint32) error) error {
 	if d.Lobby != nil {
 		if err := d.Lobby.enter(ctx, d); err != nil {
 			return err
@@ -196,7 +199,7 @@ func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, 
 	}
 	// Without word of the end, the relays would not know when to rest. They start
 	// first: a long gated call fills the stream as it is queued.
-	if d.blocking || len(relays) > 0 || d.Lobby != nil {
+	if d.blocking || len(relays) > 0 || d.Lobby != nil || watched && !d.capturing {
 		flags |= gpu.Notify
 		d.notified.Store(target)
 		for _, link := range relays {

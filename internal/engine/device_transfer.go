@@ -15,6 +15,8 @@ type DeviceTransfer struct {
 	Transfer
 	Lanes    int
 	Dst, Src Memory
+	// After is how many collectives the rank has begun.
+	After uint64
 
 	line *deviceLine
 	call DeviceCall
@@ -32,6 +34,7 @@ type deviceTransfers struct {
 	table  []gpu.Transfer
 	args   gpu.TransferArgs
 	aside  *sideStream
+	stalls deviceStalls
 }
 
 // deviceLine is the route of one link, or of copies within the rank.
@@ -144,13 +147,17 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 		return errRelayed
 	}
 	if d.Gated {
-		return d.counted(ctx, 1, t.relays, func(_, _ uint32) error { return d.launchGatedTransfers(list) })
+		return d.counted(ctx, 1, t.relays, true, func(_, target uint32) error {
+			d.noteTransfers(list, target)
+			return d.launchGatedTransfers(list)
+		})
 	}
 	blocks := d.dealBlocks()
 	if err := d.tabulate(list); err != nil {
 		return err
 	}
-	return d.counted(ctx, blocks, t.relays, func(flags, target uint32) error {
+	return d.counted(ctx, blocks, t.relays, true, func(flags, target uint32) error {
+		d.noteTransfers(list, target)
 		t.args.Flags, t.args.FinishedTarget = flags, target
 		return d.launch(d.GPU.functions[gpu.TransferKernel], blocks, gpu.Threads, &t.args.Args, gpu.Bytes(&t.args))
 	})

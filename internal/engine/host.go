@@ -52,8 +52,8 @@ type HostRoute struct {
 	streams  []*hostPeer
 	landers  []transport.Direct // whose peers' NICs may write our output
 	// Operands of the widest step.
-	operands, srcs, dsts [][]byte // the last two are halves of the first
-	transfers            bool     // it serves Send and Recv, whose peers may leave at any time
+	operands, srcs, dsts [][]byte       // the last two are halves of the first
+	transfers            *hostTransfers // set if it serves Send and Recv, whose peers may leave at any time
 	never                bool
 
 	// The call in hand.

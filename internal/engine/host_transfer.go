@@ -19,15 +19,17 @@ type hostTransfers struct {
 	duplexes duplexes[hostPeer]
 	lines    []*[2]hostLine // by peer and direction
 	active   []*hostLine
+	stalls   hostStalls
 }
 
 // hostLine does the transfers of one link, in order.
 type hostLine struct {
-	route *HostRoute
-	peer  int
-	queue []*HostTransfer // into the caller's list
-	next  int
-	call  HostCall
+	route   *HostRoute
+	peer    int
+	queue   []*HostTransfer // into the caller's list
+	next    int
+	call    HostCall
+	overNIC bool
 }
 
 // Summoned connects to a peer that has a transfer to make. Any goroutine may call it.
@@ -46,6 +48,7 @@ func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error 
 	t := &h.transfers
 	if t.lines == nil {
 		t.lines = make([]*[2]hostLine, h.Size)
+		t.stalls.allocate(h.Size)
 	}
 	missing := func(x *HostTransfer) bool { return x.Peer != h.Self && t.lines[x.Peer] == nil }
 	for i := range list {
@@ -70,7 +73,7 @@ func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error 
 		lines := new([2]hostLine)
 		for direction, p := range []*plan.Plan{inbound: plan.Recv(x.Peer), outbound: plan.Send(x.Peer)} {
 			lines[direction] = hostLine{peer: x.Peer, route: h.newRoute(p, func(int) *hostPeer { return links[direction] })}
-			lines[direction].route.transfers = true
+			lines[direction].route.transfers, lines[direction].overNIC = t, links[direction].nic != nil
 		}
 		t.lines[x.Peer] = lines
 	}
@@ -86,6 +89,7 @@ func (h *Host) Transfer(ctx context.Context, list []HostTransfer) error {
 	t := &h.transfers
 	for i := range list {
 		if x := &list[i]; x.Peer != h.Self {
+			t.stalls.begin(&x.Transfer)
 			line := &t.lines[x.Peer][x.direction()]
 			if line.queue = append(line.queue, x); len(line.queue) == 1 {
 				t.active = append(t.active, line)
@@ -94,6 +98,7 @@ func (h *Host) Transfer(ctx context.Context, list []HostTransfer) error {
 		}
 	}
 	err := h.drive(ctx, list)
+	t.stalls.end()
 	for _, line := range t.active {
 		line.route.revoke()
 	}
@@ -138,6 +143,7 @@ func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
 				return err
 			}
 			h.Awaited.Store(int64(peer))
+			t.stalled(b.Waited)
 		}
 	}
 	return nil

@@ -118,7 +118,8 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 		return err
 	}
 	if nap := b.Yield(); nap > 0 {
-		if r.transfers {
+		if r.transfers != nil {
+			r.transfers.stalled(b.Waited)
 			if err := r.orphaned(p.Peer, b.Waited); err != nil {
 				return err
 			}

@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// eagerTransferBytes is the longest transfer that does not wait for its receiver's offer.
-	eagerTransferBytes = 32 << 10
+	// EagerTransferBytes is the longest transfer that does not wait for its receiver's offer.
+	EagerTransferBytes = 32 << 10
 	// transferLaneBytes of a transfer justify one more lane.
 	transferLaneBytes = 64 << 10
 	// transferSlotBytes is the shortest slot that is worth having more lanes for.
@@ -43,6 +43,6 @@ func (p *Planner) Transfer(count, elementSize int) Choice {
 	chunk = min(g.SlotBytes, ceilDiv(chunk, alignBytes)*alignBytes)
 	return Choice{
 		Option: p.transfer, Shape: plan.Shape{Count: count, BlockLen: count, ChunkLen: chunk / elementSize},
-		Lanes: lanes, Expose: p.model.mappable && bytes > eagerTransferBytes,
+		Lanes: lanes, Expose: p.model.mappable && bytes > EagerTransferBytes,
 	}
 }
