@@ -127,14 +127,14 @@ func (c *Comm) begin(ctx context.Context, sig *signature) (seq uint64, err error
 	return seq, ctx.Err()
 }
 
-// Close's share of a second for each thing that it waits for.
-const closeLimit = 300 * time.Millisecond
+// Close's shares of a second: for queued calls, and then for its farewells and the driver.
+const closeLimit, leaveLimit = 300 * time.Millisecond, 500 * time.Millisecond
 
 // Close leaves the job and releases all but the memory of [Alloc] and
-// [AllocDevice]. It does not wait for other ranks, and those still finishing a
-// call that this rank has completed are not disturbed. A call in progress, or a
-// queued one that does not end at once, fails on every rank. Closing again does nothing.
-// Communicators that were split from this one go on working.
+// [AllocDevice]. It returns within a second whatever other ranks do, and those
+// still finishing a call that this rank has completed are not disturbed.
+// A call in progress, or a queued one that does not end at once, fails on every rank.
+// Closing again does nothing. Communicators that were split from this one go on working.
 func (c *Comm) Close() error {
 	if c == nil || c.size == 0 {
 		return errNilComm
@@ -177,16 +177,24 @@ func (c *Comm) Close() error {
 	// The driver frees nothing while any kernel runs, even another rank's.
 	released := make(chan error, 1)
 	go func() { released <- c.gpu.close() }()
-	patience := time.NewTimer(2 * closeLimit)
-	defer patience.Stop()
-	err = errors.Join(err, c.plane.Close(c.history.calls.Load()), c.host.close(sound))
+	// A large job gives its farewells longer, and needs that only where ranks queue for the cores.
+	left := make(chan error, 1)
+	go func() { left <- c.plane.Close(c.history.calls.Load()) }()
+	patience, cancel := context.WithTimeout(context.Background(), leaveLimit*time.Duration(max(1, c.job.Crowding(c.rank)/16)))
+	defer cancel()
+	select {
+	case leaveErr := <-left:
+		err = errors.Join(err, leaveErr)
+	case <-patience.Done():
+	}
+	err = errors.Join(err, c.host.close(sound))
 	c.background.Wait()
 	select {
 	case gpuErr := <-released:
 		if gpuErr != nil {
 			err = errors.Join(err, fmt.Errorf("goccl: %w", gpuErr))
 		}
-	case <-patience.C:
+	case <-patience.Done():
 	}
 	return err
 }
