@@ -391,3 +391,8 @@ func TestCallsDoNotAllocate(t *testing.T) {
 		asProcesses(t, 2, []string{"GOCCL_TEST_MPS=1"}, job{Scenario: noAllocation, Ranks: 2, Device: true})
 	})
 }
+
+func TestDeviceLinksOfSeveralSockets(t *testing.T) {
+	env := settings{"GOCCL_TRANSPORT": "tcp", "NCCL_NSOCKS_PERTHREAD": "3"}
+	asGoroutines(t, job{Scenario: randomCalls, Ranks: 3, Device: true, Env: env, Want: "tcp"})
+}

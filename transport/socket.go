@@ -147,7 +147,7 @@ func (p *Pair) dial(ctx context.Context, network string) (*Bundle, error) {
 		return nil, fmt.Errorf("no address of rank %d answered: %w", p.Peer, err)
 	}
 	agreed := terms{
-		count:   cmp.Or(max(inv.Sockets, p.Sockets.Count), defaultSockets(first)),
+		count:   cmp.Or(max(inv.Sockets, p.Sockets.Count), defaultSockets(first, p.Feeders)),
 		encrypt: inv.Encrypt || p.Sockets.Encrypt,
 	}
 	b := newBundle(inv.Key, agreed)

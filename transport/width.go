@@ -50,11 +50,12 @@ var socketsByAddress = sync.OnceValue(func() map[string]int {
 	return sockets
 })
 
-// defaultSockets returns how many sockets a link needs whose first is conn.
-func defaultSockets(conn net.Conn) int {
+// defaultSockets returns how many sockets a link needs whose first is conn. Within a
+// host, only the cores that feed them are a limit.
+func defaultSockets(conn net.Conn, feeders int) int {
 	from, isTCP := conn.LocalAddr().(*net.TCPAddr)
 	if !isTCP || from.IP.IsLoopback() || from.IP.Equal(conn.RemoteAddr().(*net.TCPAddr).IP) {
-		return 1
+		return max(1, min(mostByDefault, feeders))
 	}
 	return max(1, socketsByAddress()[from.IP.String()])
 }

@@ -116,7 +116,7 @@ var settings = []Setting{
 	},
 	{
 		Name: "NCCL_SOCKET_NTHREADS", Default: "automatic",
-		Doc:   "Times `NCCL_NSOCKS_PERTHREAD`, the [sockets in a tcp link](clusters.md#several-sockets), at most 64. With neither set, 1 to 4 by the interface's speed. It starts no threads.",
+		Doc:   "Times `NCCL_NSOCKS_PERTHREAD`, the [sockets in a tcp link](clusters.md#several-sockets), at most 64. With neither set, 1 to 4 by the interface's speed.",
 		apply: multiplySockets,
 	},
 	{

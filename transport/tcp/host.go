@@ -47,12 +47,12 @@ type hostLink struct {
 
 // Host implements transport.Transport.
 func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
-	s, err := connect(ctx, p)
+	streams, err := connect(ctx, p, 1)
 	if err != nil {
 		return nil, err
 	}
 	l := new(hostLink)
-	if l.wire, err = s.detach(); err != nil {
+	if l.wire, err = streams[0].detach(); err != nil {
 		return nil, err
 	}
 	stride := headroom + slotBytes

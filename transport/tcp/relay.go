@@ -1,12 +1,9 @@
 package tcp
 
 import (
-	"bufio"
 	"context"
-	"encoding/binary"
 	"errors"
-	"io"
-	"net"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,50 +13,58 @@ import (
 	"github.com/goccl/goccl/transport/internal/mirror"
 )
 
-// A frame is a mirror.Write in three words: a kind above an index, a value, and a
-// length. A message's payload follows.
 const (
-	frameGoodbye = mirror.Kinds
-	frameBytes   = 24
+	// coresPerStrand leaves room for a strand's reader and writer, and for the program.
+	coresPerStrand = 4
+	// asideBytes is the batch that takes longer to write than to hand to another goroutine.
+	asideBytes = 32 << 10
 )
 
+// A relay mirrors a kernel's writes to the peer. One goroutine watches all lanes.
 type relay struct {
-	conn    *stream
+	strands []*strand
 	spec    *transport.DeviceSpec
 	pair    *transport.Pair
-	in, out []byte
 	wake    chan struct{}
 	closing chan struct{}
 	tasks   sync.WaitGroup
-	// peerLeft excuses the writer: a peer that has finished needs no credit.
+	// peerLeft excuses the writers: a peer that has finished needs no credit.
 	peerLeft atomic.Bool
-
-	// The writer's.
-	scanner *mirror.Scanner
-	frames  []byte
-	batch   net.Buffers
 }
 
 // Device implements transport.Transport.
 func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec) (*transport.DeviceLink, error) {
-	conn, err := connect(ctx, p)
+	pair, most := *p, spec.Geometry.Lanes
+	if spec.Gated {
+		most = 1
+	}
+	pair.Feeders = min(most, runtime.GOMAXPROCS(0)/coresPerStrand)
+	streams, err := connect(ctx, &pair, most)
 	if err != nil {
 		return nil, err
 	}
-	r := &relay{
-		conn: conn, spec: spec, pair: p, wake: make(chan struct{}, 1), closing: make(chan struct{}),
-		frames: make([]byte, 0, frameBytes*(mirror.Window(spec.Geometry)+1)),
-	}
+	r := &relay{spec: spec, pair: p, wake: make(chan struct{}, 1), closing: make(chan struct{})}
 	link := &transport.DeviceLink{Wake: r.wakeUp}
-	if r.in, r.out, err = spec.StandIns(); err != nil {
-		return nil, errors.Join(err, conn.Close())
+	in, out, err := spec.StandIns()
+	if err == nil {
+		err = link.PinInboxes(spec, in, out)
 	}
-	r.scanner = mirror.NewScanner(spec.Geometry, r.out)
-	if err := link.PinInboxes(spec, r.in, r.out); err != nil {
-		return nil, errors.Join(err, conn.Close(), link.Close())
+	for _, conn := range streams {
+		link.OnClose(conn.Close)
+	}
+	if err != nil {
+		return nil, errors.Join(err, link.Close())
+	}
+	scanner := mirror.NewScanner(spec.Geometry, out)
+	for i, conn := range streams {
+		s := &strand{
+			conn: conn, geometry: spec.Geometry, in: in, out: out, scanner: scanner.Share(i, len(streams)),
+			frames: make([]byte, 0, frameBytes*(mirror.Window(spec.Geometry)+1)),
+		}
+		r.strands = append(r.strands, s)
+		r.tasks.Go(func() { r.report(s.read(&r.peerLeft)) })
 	}
 	r.tasks.Go(func() { r.report(r.write()) })
-	r.tasks.Go(func() { r.report(r.read()) })
 	link.OnClose(r.close)
 	return link, nil
 }
@@ -88,81 +93,56 @@ func (r *relay) report(err error) {
 
 // close says goodbye, and waits until the peer has read it. Closing a socket that has
 // unread credit would reset it, and lose the end of our last message.
-func (r *relay) close() error {
+func (r *relay) close() (err error) {
 	close(r.closing)
-	err := r.conn.SetDeadline(time.Now().Add(r.pair.Linger()))
+	for _, s := range r.strands {
+		err = errors.Join(err, s.conn.SetDeadline(time.Now().Add(r.pair.Linger())))
+	}
 	r.tasks.Wait()
-	return errors.Join(err, r.conn.Close())
+	return err
 }
 
 func (r *relay) write() error {
-	var idle spin.Backoff
-	for {
+	var aside sync.WaitGroup
+	defer aside.Wait()
+	for idle := (spin.Backoff{}); !r.closed(); {
 		// Read before the scan: what was written until then is shipped.
-		busy, closed := r.spec.Busy(), r.closed()
-		r.frames, r.batch = r.frames[:0], r.batch[:0]
-		if err := r.scanner.Scan(r.add); err != nil {
-			return err
-		}
-		if closed {
-			r.add(mirror.Write{Kind: frameGoodbye}, 0, 0)
-		}
-		if batch := r.batch; len(batch) > 0 {
-			if err := r.conn.WriteBuffers(batch); err != nil || closed {
+		busy, moved := r.spec.Busy(), false
+		for _, s := range r.strands {
+			if s.writing.Load() {
+				busy = true
+				continue
+			}
+			if err := s.gather(); err != nil {
 				return err
 			}
-			idle = spin.Backoff{}
-		} else if busy {
+			if moved = moved || len(s.batch) > 0; s.bytes >= asideBytes && len(r.strands) > 1 {
+				s.writing.Store(true)
+				aside.Go(func() {
+					r.report(s.write())
+					s.writing.Store(false)
+				})
+			} else if err := s.write(); err != nil {
+				return err
+			}
+		}
+		switch {
+		case moved:
+		case busy:
 			idle.Pause()
-		} else {
+			continue
+		default:
 			select {
 			case <-r.wake:
 			case <-r.closing:
 			}
-			idle = spin.Backoff{}
 		}
+		idle = spin.Backoff{}
 	}
-}
-
-func (r *relay) add(w mirror.Write, offset, bytes int) {
-	start := len(r.frames)
-	for _, word := range [...]uint64{uint64(w.Kind)<<32 | uint64(w.Index), w.Value, w.Length} {
-		r.frames = binary.LittleEndian.AppendUint64(r.frames, word)
+	aside.Wait()
+	var err error
+	for _, s := range r.strands {
+		err = errors.Join(err, s.sayGoodbye())
 	}
-	if r.batch = append(r.batch, r.frames[start:]); bytes > 0 {
-		r.batch = append(r.batch, r.out[offset:][:bytes])
-	}
-}
-
-func (r *relay) read() error {
-	g := r.spec.Geometry
-	reader := bufio.NewReader(r.conn)
-	var frame [frameBytes]byte
-	lines := make([]byte, g.LineBytes)
-	for {
-		if _, err := io.ReadFull(reader, frame[:]); err != nil {
-			return err
-		}
-		w := mirror.Write{
-			Index: binary.LittleEndian.Uint32(frame[:]), Kind: binary.LittleEndian.Uint32(frame[4:]),
-			Value: binary.LittleEndian.Uint64(frame[8:]), Length: binary.LittleEndian.Uint64(frame[16:]),
-		}
-		if w.Kind == frameGoodbye {
-			r.peerLeft.Store(true)
-			return r.conn.CloseWrite()
-		}
-		offset, bytes, err := w.Payload(g)
-		if err != nil {
-			return err
-		}
-		if !w.Lines() {
-			_, err = io.ReadFull(reader, r.in[offset:][:bytes])
-		} else if _, err = io.ReadFull(reader, lines[:bytes]); err == nil {
-			mirror.StoreLines(r.in[offset:], lines[:bytes])
-		}
-		if err != nil {
-			return err
-		}
-		w.Apply(g, r.in)
-	}
+	return err
 }

@@ -32,18 +32,25 @@ type underlay struct {
 func (u *underlay) Read(b []byte) (int, error)  { return u.carrier.Read(b) }
 func (u *underlay) Write(b []byte) (int, error) { return u.carrier.Write(b) }
 
-func connect(ctx context.Context, p *transport.Pair) (*stream, error) {
+// connect deals the pair's sockets to at most `most` streams.
+func connect(ctx context.Context, p *transport.Pair, most int) ([]*stream, error) {
 	bundle, err := p.TCP(ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := &stream{striped: &striped{Bundle: bundle}}
-	if bundle.Secret != nil {
-		if err := s.secure(ctx, p.Leads()); err != nil {
-			return nil, errors.Join(fmt.Errorf("TLS: %w", err), s.Close())
+	sockets := len(bundle.Conns)
+	streams := make([]*stream, min(most, sockets))
+	for i := range streams {
+		share := bundle.Conns[i*sockets/len(streams) : (i+1)*sockets/len(streams)]
+		streams[i] = &stream{striped: &striped{Bundle: &transport.Bundle{Conns: share, Secret: bundle.Secret}}}
+		if bundle.Secret == nil {
+			continue
+		}
+		if err := streams[i].secure(ctx, p.Leads()); err != nil {
+			return nil, errors.Join(fmt.Errorf("TLS: %w", err), bundle.Close())
 		}
 	}
-	return s, nil
+	return streams, nil
 }
 
 func (s *stream) secure(ctx context.Context, serve bool) error {

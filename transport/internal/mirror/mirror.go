@@ -83,11 +83,21 @@ type Scanner struct {
 	out      []byte
 	shipped  []uint32
 	credit   []uint64
+	// It looks at lane first, and at every step-th after it.
+	first, step int
 }
 
 // NewScanner takes a stand-in, which its gates follow.
 func NewScanner(g gpu.Geometry, out []byte) *Scanner {
-	return &Scanner{g, out, make([]uint32, g.Lanes), make([]uint64, g.Lanes)}
+	return &Scanner{g, out, make([]uint32, g.Lanes), make([]uint64, g.Lanes), 0, 1}
+}
+
+// Share returns scanner i of n, among which the lanes are dealt. A gate vouches for
+// all lanes, so a gated link cannot be shared.
+func (s *Scanner) Share(i, n int) *Scanner {
+	share := *s
+	share.first, share.step = i, n
+	return &share
 }
 
 // Scan emits the new writes, in the order in which they must be applied, each with
@@ -98,7 +108,7 @@ func (s *Scanner) Scan(emit func(w Write, offset, bytes int)) error {
 	for i, all := 0, gpu.GatesAt(s.out[s.geometry.Bytes():]); i < gates; i++ {
 		opened[i] = all[i].Load() != 0 && all[i].Swap(0) != 0
 	}
-	for lane := range s.geometry.Lanes {
+	for lane := s.first; lane < s.geometry.Lanes; lane += s.step {
 		if err := s.scanLane(lane, emit); err != nil {
 			return err
 		}
