@@ -28,7 +28,7 @@ var installations = map[string]installation{
 	"openmpi": {[]string{"openmpi", "ucc"}, "bin/mpiexec", ""},
 	"mpich":   {[]string{"mpich"}, "bin/mpiexec.hydra", ""},
 	"impi":    {[]string{"impi_rt"}, "bin/mpiexec.hydra", "mpich"}, // it has MPICH's ABI and no header
-	"gloo":    {[]string{"pytorch-cpu", "numpy"}, "lib/libtorch_cpu.so", ""},
+	"gloo":    {[]string{"pytorch-cpu>=2.14", "numpy"}, "lib/libtorch_cpu.so", ""},
 	"nccl":    {[]string{"nccl>=2.30.3", "cuda-version=12.9"}, "include/nccl.h", "cuda"},
 	"cuda":    {[]string{"cuda-nvcc=12.9"}, "bin/nvcc", ""},
 }

@@ -20,6 +20,7 @@ import (
 
 func TestMain(m *testing.M) {
 	if len(os.Args) < 2 || os.Args[1] != driverCommand {
+		os.Setenv("GORACE", "atexit_sleep_ms=0 "+os.Getenv("GORACE")) //nolint:errcheck // it only spares each driver a second
 		os.Exit(m.Run())
 	}
 	if slices.Contains(os.Args, "-g") {

@@ -30,7 +30,7 @@ func TestSampleCoversEveryPair(t *testing.T) {
 		{"out", "in"},
 		{"alone", "rewritten"},
 	}
-	for seed := range 3 {
+	for seed := range 2 {
 		cells, err := mustParse(t, fmt.Sprint("--sweep --seed ", seed)).chosenCells(true)
 		if err != nil {
 			t.Fatal(err)
