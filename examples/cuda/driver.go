@@ -3,6 +3,7 @@
 package main
 
 /*
+#cgo CFLAGS: -std=gnu11
 #cgo LDFLAGS: -ldl
 #include <dlfcn.h>
 #include <stdint.h>

@@ -5,7 +5,7 @@
 //
 // It builds without a CUDA toolkit, and runs under any launcher:
 //
-//	go build ./examples/cuda && goccl run -n 2 -- ./cuda
+//	go build -o build/ ./examples/cuda && goccl run -n 2 -- build/cuda
 package main
 
 import (

@@ -29,15 +29,22 @@ func TestFashionMNIST(t *testing.T) {
 	}
 }
 
+// In time a rounding error puts a ReLU on the other side of zero, and runs drift apart. So they
+// do on one rank that only sums in another order, and they do not in a model without ReLUs.
 func TestFourRanksFollowOneOnFashionMNIST(t *testing.T) {
 	exampletest.RequireFashionMNIST(t)
-	const args = "-epochs 1 -every 1 " + exampletest.FashionMNIST
-	one, four := job{Ranks: 1, Args: args}.Run(t), job{Ranks: 4, Args: args}.Run(t)
-	four.Hash(t, 4)
-	// In time a rounding error puts a ReLU on the other side of zero, and the runs drift apart.
-	early, late := four.LossGap(t, one, 1, 10), four.LossGap(t, one, 11, 235)
-	t.Logf("the losses differ by up to %.2g in the first 10 steps, and %.2g in the rest of the epoch", early, late)
-	if early > 1e-5 || late > 0.02 {
+	run := func(ranks int, more string) exampletest.Output {
+		out := job{Ranks: ranks, Args: more + " -epochs 1 -every 1 " + exampletest.FashionMNIST}.Run(t)
+		out.Hash(t, ranks)
+		return out
+	}
+	const steps = 235
+	one, four := run(1, ""), run(4, "")
+	early, late, reordered := four.LossGap(t, one, 1, 10), four.LossGap(t, one, 1, steps), run(1, "-accumulate 4").LossGap(t, one, 1, steps)
+	linear := run(4, "-hidden=").LossGap(t, run(1, "-hidden="), 1, steps)
+	t.Logf("the losses differ by up to %.2g in 10 steps and %.2g in an epoch; on one rank, reordered, by %.2g; without ReLUs by %.2g",
+		early, late, reordered, linear)
+	if max(early, linear) > 1e-5 || late > 0.03 {
 		t.Fail()
 	}
 }
@@ -91,5 +98,13 @@ func TestUnderLaunchers(t *testing.T) {
 			t.Fatal(err)
 		}
 		onTwoHosts(t, lab, "srun --immediate=60 -N 2 -n 2", netlab.SlurmEnv)
+
+		// Rank 0 dies of SIGPIPE, and its task of SIGKILL. It has more to print than a pipe holds.
+		const doom = `[ $SLURM_PROCID != 0 ] && exec "$@"; "$@" | head -n 5; kill -KILL $$`
+		argv := append(strings.Fields("srun --kill-on-bad-exit=0 --wait=0 -N 2 -n 3 sh -c"), doom, "sh")
+		cmd := lab.Hosts[0].Command(exampletest.Context(t), append(argv, exampletest.Command(t, "-hidden 8 -batch 32 -steps 1500 -every 1")...)...)
+		cmd.Env = append(cmd.Env, netlab.SlurmEnv, "HOME="+t.TempDir())
+		out, _ := cmd.CombinedOutput() // srun's status is that of the dead task
+		exampletest.Output(out).Hash(t, 2)
 	})
 }
