@@ -15,9 +15,10 @@ type Registration struct {
 }
 
 // Register lets other processes map b, device memory that someone else
-// allocated, so that calls on any part of it need no staging. It is local:
-// ranks need not call it together, and peers map the memory on first use. The
-// registration serves every communicator of the process, and outlasts Close.
+// allocated, and NICs with GPUDirect RDMA reach it, so that calls on any part of
+// it need no staging. It is local: ranks need not call it together, and peers
+// and NICs take the memory up on first use. The registration serves every
+// communicator of the process, and outlasts Close.
 //
 // That works for memory from cuMemAlloc or cudaMalloc, of which peers map the
 // whole allocation, and for virtual memory within one mapping that can be

@@ -38,6 +38,7 @@ type DeviceSpec struct {
 type DeviceLink struct {
 	In, Out cuda.Ptr
 	Flags   uint32 // of gpu.Link
+	Outbox  int32  // likewise
 	// Proven says that kernels have already crossed between the two GPUs.
 	Proven bool
 	// Our gates and the peer's, if the spec asked for them.
@@ -48,6 +49,11 @@ type DeviceLink struct {
 	// Share is set if the peer can map our allocations. It returns the address
 	// at which the peer then sees one, until that is freed.
 	Share func(ctx context.Context, r *devmem.Region) (cuda.Ptr, error)
+	// Lend is set if a NIC can reach the GPU. It returns the entry of an allocation in a
+	// view table of gpu.Args, which holds until that is freed.
+	Lend func(r *devmem.Region) (roles uint64)
+	// Withdraw is set with Lend. It ends the link, and returns when no NIC will touch our buffers again.
+	Withdraw func()
 
 	cleanups []func() error
 }

@@ -103,7 +103,12 @@ func (k kernel) send(m message) {
 	if m.lines {
 		length |= gpu.LinesBit
 	}
-	k.write(k.Out+m.slot(), m.data())
+	source := k.Out + m.slot()
+	if k.Flags&gpu.NIC != 0 && !m.lines {
+		source += cuda.Ptr(k.Outbox) * gpu.OutboxUnit
+		k.store(k.Out+m.header()+cuda.Ptr(unsafe.Offsetof(gpu.Inbox{}.Detours)-unsafe.Offsetof(gpu.Inbox{}.Headers)), uint64(source))
+	}
+	k.write(source, m.data())
 	k.store(k.Out+m.header()+8, length<<8|uint64(m.number))
 	k.store(k.Out+m.header(), m.tag())
 }

@@ -45,7 +45,7 @@ func (c *couple) besideGPU(t *testing.T) *couple {
 		chooser.Transports[0].(*ib.Transport).PlaceGPU(m, m.GPUs[0])
 	}
 	t.Cleanup(func() {
-		if len(c.lines("into the GPU")) != 2 {
+		if len(c.lines(`"into the GPU" reads="from the GPU"`)) != 2 {
 			t.Errorf("want both inboxes on the GPU, got\n%s", &c.log)
 		}
 	})

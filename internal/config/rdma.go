@@ -13,9 +13,10 @@ type RDMA struct {
 	TrafficClass, ServiceLevel int
 	PKeyIndex                  int
 	QPs                        int // per link and NIC
+	GPURead                    int // 1 if NICs may read a GPU's memory, 0 if not, -1 if unset
 }
 
-var defaultRDMA = RDMA{GIDIndex: -1, Timeout: 20, Retries: 7, QPs: 1}
+var defaultRDMA = RDMA{GIDIndex: -1, Timeout: 20, Retries: 7, QPs: 1, GPURead: -1}
 
 // orUnset is intUpTo for a setting that NCCL leaves unset at -1.
 func orUnset(unset, limit int) func(string) (int, error) {
@@ -33,6 +34,18 @@ func parseRDMATimeout(text string) (int, error) {
 		n = 0
 	}
 	return n, err
+}
+
+// parseGPURead takes a negative number for unset, as NCCL does.
+func parseGPURead(text string) (int, error) {
+	if n, err := strconv.Atoi(text); err == nil && n < 0 {
+		return -1, nil
+	}
+	on, err := parseNonZero(text)
+	if !on {
+		return 0, err
+	}
+	return 1, err
 }
 
 func parseQPs(text string) (int, error) {

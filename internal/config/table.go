@@ -250,6 +250,11 @@ var settings = []Setting{
 		apply: field(func(c *Config) *string { return &c.GDRLevel }, parsePathType),
 	},
 	{
+		Name: "NCCL_NET_GDR_READ", Default: "by GPU",
+		Doc:   "1: with GPUDirect RDMA, NICs also send from the GPU's memory. 0: outgoing data passes through the host's. It is 1 from Ampere on, with NVLink, or for a lone GPU.",
+		apply: field(func(c *Config) *int { return &c.RDMA.GPURead }, parseGPURead),
+	},
+	{
 		Name: "NCCL_CROSS_NIC", Default: "2",
 		Doc:   "0: a ring keeps to one NIC index on all hosts. 1: it need not. 2: it does unless crossing is faster.",
 		apply: field(func(c *Config) *int { return &c.CrossNIC }, intUpTo(2)),

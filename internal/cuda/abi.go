@@ -120,6 +120,7 @@ const (
 	deviceMinor       = 76  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
 	deviceVMM         = 102 // CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 	devicePosixFD     = 103 // CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+	deviceVMMForRDMA  = 110 // CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 	deviceStreamOps64 = 122 // CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
 	deviceDMABuf      = 124 // CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
 	deviceMPS         = 133 // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
@@ -172,7 +173,10 @@ type location struct{ kind, id int32 }
 type allocationProp struct {
 	kind, handleTypes int32
 	location          location
-	_                 [2]uint64
+	_                 uint64
+	_                 uint8
+	forRDMA           bool
+	_                 [6]uint8
 }
 
 // accessDesc is CUmemAccessDesc.

@@ -24,8 +24,9 @@ type Device struct {
 	StreamOps64  bool // WaitAnyBit64 works
 	DMABuf       bool // ExportDMABuf works
 
-	handle  int32
-	context uintptr
+	vmmForRDMA bool // NewShared can make memory that a NIC may register
+	handle     int32
+	context    uintptr
 }
 
 var (
@@ -86,6 +87,7 @@ func (d *Device) open() error {
 	d.SMs, d.Major, d.Minor = attribute(deviceSMs), attribute(deviceMajor), attribute(deviceMinor)
 	d.MPS = attribute(deviceMPS) != 0
 	d.VMM = attribute(deviceVMM) != 0 && attribute(devicePosixFD) != 0
+	d.vmmForRDMA = attribute(deviceVMMForRDMA) != 0
 	d.StreamOps64 = attribute(deviceStreamOps64) != 0
 	d.DMABuf = attribute(deviceDMABuf) != 0
 	return failures

@@ -110,6 +110,7 @@ func layoutFacts() (facts []string) {
 	field("CUmemAllocationProp", "type", unsafe.Offsetof(prop.kind), unsafe.Sizeof(prop.kind))
 	field("CUmemAllocationProp", "requestedHandleTypes", unsafe.Offsetof(prop.handleTypes), unsafe.Sizeof(prop.handleTypes))
 	field("CUmemAllocationProp", "location", unsafe.Offsetof(prop.location), unsafe.Sizeof(prop.location))
+	field("CUmemAllocationProp", "allocFlags.gpuDirectRDMACapable", unsafe.Offsetof(prop.forRDMA), unsafe.Sizeof(prop.forRDMA))
 	size("CUmemAccessDesc", unsafe.Sizeof(access))
 	field("CUmemAccessDesc", "location", unsafe.Offsetof(access.location), unsafe.Sizeof(access.location))
 	field("CUmemAccessDesc", "flags", unsafe.Offsetof(access.flags), unsafe.Sizeof(access.flags))

@@ -22,7 +22,7 @@ type Shared struct {
 // NewShared returns at least the given number of bytes, of undefined content,
 // which d can read and write.
 func (d *Device) NewShared(bytes int) (*Shared, error) {
-	prop := allocationProp{kind: allocationPinned, handleTypes: handlePosixFD, location: d.location()}
+	prop := allocationProp{kind: allocationPinned, handleTypes: handlePosixFD, location: d.location(), forRDMA: d.vmmForRDMA}
 	var granule int
 	if err := d.call(cuMemGetAllocationGranularity, ref(&granule), ref(&prop), val(granularityMinimum)); err != nil {
 		return nil, err
@@ -97,8 +97,8 @@ func (s *Shared) Export() (fd int, err error) {
 	})
 }
 
-// ExportDMABuf returns a new close-on-exec dma-buf for whole host pages of memory
-// from Alloc. The caller closes it.
+// ExportDMABuf returns a new close-on-exec dma-buf for whole host pages of device
+// memory. The caller closes it.
 func (d *Device) ExportDMABuf(p Ptr, bytes int) (fd int, err error) {
 	if !d.DMABuf {
 		return -1, errors.New("the GPU's driver does not offer it")

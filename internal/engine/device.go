@@ -266,9 +266,21 @@ func (d *Device) Drain(limit time.Duration) bool {
 	return !errors.Is(err, context.DeadlineExceeded)
 }
 
-// Recall follows Abort. It returns once no kernel of ours or of a peer's uses
-// the buffers of the calls made so far.
-func (d *Device) Recall() { d.Drain(drainLimit) }
+// Recall follows Abort. It returns once no kernel of ours or of a peer's, and no
+// NIC, uses the buffers of the calls made so far.
+func (d *Device) Recall() {
+	if d.Drain(drainLimit) && d.Fault() == nil {
+		return
+	}
+	// A kernel that fails has the NICs stopped, but may not have run, or not have waited.
+	for _, set := range d.allSets() {
+		for _, link := range set.links {
+			if link.Withdraw != nil {
+				link.Withdraw()
+			}
+		}
+	}
+}
 
 // Close releases everything. The driver may first wait for every kernel on the
 // GPU, so this can take any time.

@@ -53,6 +53,12 @@ func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 			if o.Peer != plan.Local {
 				q.link = int32(row(o.Peer))
 			}
+			// A NIC may take the message straight from the local chunk, or put it there.
+			if s.Kind == plan.Lend && o.Buffer == plan.NoBuffer {
+				o.Block = s.Srcs[0].Block
+			} else if s.Kind == plan.Land && o.Buffer == plan.NoBuffer {
+				o.Block = s.Dsts[0].Block
+			}
 			operands = append(operands, gpu.Operand{
 				Link: q.link, Block: uint32(o.Block), StepBlock: uint32(s.Block), Buffer: uint8(o.Buffer), Outgoing: q.outgoing, Ordinal: messages[q],
 			})

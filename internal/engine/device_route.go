@@ -46,9 +46,9 @@ type DeviceRoute struct {
 	// The fields that no call changes, for each protocol.
 	bulk, lines gpu.Args
 	relays      []*deviceLink // links that the host relays
-	// Mapped partners on another GPU or in another process.
-	importers []*deviceLink
-	views     views
+	// Mapped partners on another GPU or in another process, and partners' NICs that can reach the GPU.
+	importers, nics []*deviceLink
+	views           views
 }
 
 // Barrier meets all ranks on the host, and reports whether any raised the flag.
@@ -147,7 +147,7 @@ func (d *Device) enrol(set *linkSet, link *deviceLink) error {
 	row := make([]gpu.Link, g.Lanes)
 	for lane := range row {
 		offset := cuda.Ptr(lane * g.LaneStride())
-		row[lane] = gpu.Link{In: uint64(link.In + offset), Out: uint64(link.Out + offset), Rank: int32(link.Peer), Flags: link.Flags}
+		row[lane] = gpu.Link{In: uint64(link.In + offset), Out: uint64(link.Out + offset), Rank: int32(link.Peer), Flags: link.Flags, Outbox: link.Outbox}
 	}
 	if err := d.GPU.Write(set.row(link.index), hostmem.AsBytes(row), d.setUp); err != nil {
 		return err
@@ -208,6 +208,8 @@ func (d *Device) assemble(r *DeviceRoute, lines bool) (err error) {
 			if link.Flags&gpu.SameDevice == 0 {
 				r.importers, d.imports = append(r.importers, link), true
 			}
+		} else if link.Lend != nil && !d.Gated && p.lends != [3]bool{} {
+			r.nics, d.imports = append(r.nics, link), true
 		}
 	}
 	d.onClose(r.views.close)

@@ -15,7 +15,11 @@ import (
 // ErrCapture says that a call cannot go into a graph. Nothing has been queued.
 var ErrCapture = errors.New("cannot be captured in a CUDA graph")
 
-var errRelayed = fmt.Errorf("a call over tcp %w", ErrCapture)
+var errRelayed = fmt.Errorf("a call over ib or tcp %w", ErrCapture)
+
+// nicLoanBytes is the shortest call that lends its buffers to NICs, for whose
+// acknowledgements its kernel must then wait.
+const nicLoanBytes = 64 << 10
 
 // DeviceCall is a Call made ready to run any number of times.
 type DeviceCall struct {
@@ -53,6 +57,9 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 	}
 	if !c.Expose {
 		a.Flags &^= gpu.Expose
+	}
+	if !lines && len(r.nics) > 0 && c.Shape.Count*c.Type.Size() >= nicLoanBytes {
+		a.Flags |= gpu.NICLoans
 	}
 	if !d.Gated {
 		lanes *= len(r.plan.Channels)
@@ -160,7 +167,7 @@ func (d *Device) bindTables(a *gpu.Args, bounds []int, pieces []gpu.Piece) (err 
 func (d *Device) bind(ctx context.Context, a *gpu.Args, c *DeviceCall, dst, src *Memory) (err error) {
 	*a = c.args
 	a.Src, a.Dst = uint64(src.Ptr), uint64(dst.Ptr)
-	if a.Flags&gpu.Expose == 0 || len(c.route.importers) == 0 {
+	if a.Flags&gpu.NICLoans == 0 && (a.Flags&gpu.Expose == 0 || len(c.route.importers) == 0) {
 		return nil
 	}
 	if a.SrcViews, err = d.expose(ctx, a, c.route, src, gpu.SrcPeerAccessible); err == nil {
@@ -169,7 +176,7 @@ func (d *Device) bind(ctx context.Context, a *gpu.Args, c *DeviceCall, dst, src 
 	return err
 }
 
-// expose works out how partners on other GPUs or in other processes reach a buffer.
+// expose works out how NICs, and partners on other GPUs or in other processes, reach a buffer.
 func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Memory, accessible uint32) (views uint64, err error) {
 	// Peer access covers cuMemAlloc's memory, but neither pools nor mappings
 	// that their owner has made for one GPU.

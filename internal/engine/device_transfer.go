@@ -42,6 +42,9 @@ type deviceLine struct {
 	DeviceRoute
 	// turn orders the lines so that both ends of a link give it the same place.
 	turn int
+	// A NIC knows buffers by their tags, so those of its line are numbered.
+	numbered bool
+	count    uint64
 	// In the launch in hand.
 	lanes, firstBlock, blocks, rounds int
 }
@@ -107,6 +110,9 @@ func (d *Device) newLines(ctx context.Context, peer int) (_ *[2]deviceLine, err 
 		line.turn = 2*((distances[direction]+d.Size)%d.Size) + 1 - direction
 		line.plan, line.set = plans[direction], set
 		if link != nil {
+			if line.numbered = link.Flags&gpu.NIC != 0; line.numbered {
+				line.plan = pushPlan(direction, peer)
+			}
 			if err := d.enrol(set, link); err != nil {
 				return nil, err
 			}
@@ -145,6 +151,12 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 	}
 	if d.capturing && len(t.relays) > 0 {
 		return errRelayed
+	}
+	for i := range list {
+		if x := &list[i]; x.line.numbered {
+			x.line.count++
+			x.call.args.Tag += x.line.count * golden
+		}
 	}
 	if d.Gated {
 		return d.counted(ctx, 1, t.relays, true, func(_, target uint32) error {

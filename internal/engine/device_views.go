@@ -22,7 +22,7 @@ type viewTable struct {
 	unwatch func()
 }
 
-// viewsOf returns a region's table, and on first use has the partners map it.
+// viewsOf returns a region's table, and on first use has the partners map it and the NICs register it.
 func (d *Device) viewsOf(ctx context.Context, r *DeviceRoute, region *devmem.Region) (cuda.Ptr, error) {
 	v := &r.views
 	v.mu.Lock()
@@ -52,6 +52,9 @@ func (d *Device) share(ctx context.Context, r *DeviceRoute, region *devmem.Regio
 		if address != 0 {
 			entries[r.row(link.Peer)] = address - region.Ptr + 1
 		}
+	}
+	for _, link := range r.nics {
+		entries[r.row(link.Peer)] = cuda.Ptr(link.Lend(region))
 	}
 	var err error
 	if table.ptr == 0 {

@@ -37,10 +37,9 @@ func (r *HostRoute) Prepare(c Call) HostCall {
 // nil. When Run returns, with an error too, no peer will touch the buffers
 // again. After an error the engine can only be closed.
 func (c *HostCall) Run(ctx context.Context, seq uint64, dst, src []byte) error {
-	const golden = 0x9e3779b97f4a7c15
 	r := c.route
 	r.start(ctx, c, c.Tag+seq*golden, dst, src)
-	for _, nic := range r.landers { // not for transfers, whose tags recur
+	for _, nic := range r.landers {
 		nic.Expose(r.tag, dst)
 	}
 	return r.finish(r.resume(c))

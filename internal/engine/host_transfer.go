@@ -30,6 +30,7 @@ type hostLine struct {
 	next    int
 	call    HostCall
 	overNIC bool
+	count   uint64 // of transfers over a NIC, which knows buffers by their tags
 }
 
 // Summoned connects to a peer that has a transfer to make. Any goroutine may call it.
@@ -72,8 +73,12 @@ func (h *Host) connectTransfers(ctx context.Context, list []HostTransfer) error 
 		}
 		lines := new([2]hostLine)
 		for direction, p := range []*plan.Plan{inbound: plan.Recv(x.Peer), outbound: plan.Send(x.Peer)} {
-			lines[direction] = hostLine{peer: x.Peer, route: h.newRoute(p, func(int) *hostPeer { return links[direction] })}
-			lines[direction].route.transfers, lines[direction].overNIC = t, links[direction].nic != nil
+			overNIC := links[direction].nic != nil
+			if overNIC {
+				p = pushPlan(direction, x.Peer)
+			}
+			lines[direction] = hostLine{peer: x.Peer, overNIC: overNIC, route: h.newRoute(p, func(int) *hostPeer { return links[direction] })}
+			lines[direction].route.transfers = t
 		}
 		t.lines[x.Peer] = lines
 	}
@@ -154,7 +159,13 @@ func (l *hostLine) start(ctx context.Context) {
 	if l.call.Tag != x.Tag || l.call.Shape.Count != x.Shape.Count {
 		l.call = l.route.Prepare(x.Call)
 	}
-	l.route.start(ctx, &l.call, x.Tag, x.Dst, x.Src)
+	if l.overNIC {
+		l.count++
+	}
+	l.route.start(ctx, &l.call, x.Tag+l.count*golden, x.Dst, x.Src)
+	for _, nic := range l.route.landers {
+		nic.Expose(l.route.tag, x.Dst)
+	}
 }
 
 // resume returns nil once the line has done all its transfers.

@@ -59,7 +59,7 @@ func (m *model) keepToAllowance() {
 	limit := func(allowed, wanted int) { share = math.Min(share, float64(allowed)/float64(wanted)) }
 	if !m.device {
 		limit(a.Host, links+m.fusionBytes)
-	} else if limit(a.Device, links+m.fusionBytes); m.hostCopies > 0 {
+	} else if limit(a.Device, m.deviceCopies()*links+m.fusionBytes); m.hostCopies > 0 {
 		limit(a.Host, m.hostCopies*links)
 	}
 	for _, part := range []*int{&m.budget, &m.transferBudget, &m.fusionBytes} {
@@ -99,7 +99,7 @@ func (p *Planner) Footprint() (f Allowance) {
 		if arena > sharedArenaBytes {
 			arena = roundUp(arena, granuleBytes)
 		}
-		f.Device += arena
+		f.Device += m.deviceCopies() * arena
 		f.Host += m.hostCopies * set.peers * roundUp(set.geometry.Bytes()+gpu.GateBytes, pageBytes)
 	}
 	f.Device += m.fusionBytes

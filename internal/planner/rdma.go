@@ -34,6 +34,14 @@ func (j *Job) registrable(s scratch, parts int64) scratch {
 	return s
 }
 
+// deviceCopies is how often a link may lie in device memory: with GPUDirect RDMA its outbox does too.
+func (m *model) deviceCopies() int {
+	if m.hostCopies == 2 && slices.ContainsFunc(m.Members, func(member Member) bool { return member.RDMABytes > 0 }) {
+		return 2
+	}
+	return 1
+}
+
 // rdmaRates returns the rate of the host's fastest RDMA port, and that of all together.
 func (l *Layout) rdmaRates() (fastest, total float64) {
 	if l.machine != nil {

@@ -98,15 +98,15 @@ type Work struct {
 	Remote    uint64
 	RemoteKey uint32
 	Word      uint32 // for WriteAndTell
+	OnGPU     bool   // Local is
 }
 
-// Add queues work for Post. A short write travels inside its request, so its
-// source must be host memory.
+// Add queues work for Post. A short write from host memory travels inside its request.
 func (q *QP) Add(w Work) {
 	i := q.queued
 	q.sges[i] = sge{w.Local, uint32(w.Bytes), w.LocalKey}
 	q.works[i] = sendWR{id: w.ID, sges: address(&q.sges[i]), sgeCount: 1, opcode: w.Op, immediate: w.Word, remote: w.Remote, remoteKey: w.RemoteKey}
-	if w.Op != Read && w.Bytes <= q.maxInline {
+	if w.Op != Read && !w.OnGPU && w.Bytes <= q.maxInline {
 		q.works[i].flags = inline
 	}
 	if q.queued++; i > 0 {

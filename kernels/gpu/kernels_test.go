@@ -28,4 +28,7 @@ func TestLayoutSizes(t *testing.T) {
 	if args, link := unsafe.Sizeof(Args{}), unsafe.Sizeof(Link{}); args != 216 || link != LinkBytes {
 		t.Errorf("Args has %d bytes and Link %d", args, link)
 	}
+	if at := unsafe.Offsetof(Inbox{}.Returned); at != 384 {
+		t.Errorf("Inbox.Returned lies at %d", at)
+	}
 }

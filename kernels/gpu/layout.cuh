@@ -15,8 +15,9 @@ enum : u32 {  // Args::flags
   UNPACK = 128,
   DRAW_TILES = 256,
   NUMBERED = 512,
+  NIC_LOANS = 1024,
 };
-enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4 };  // Link::flags
+enum : u32 { MAPPED = 1, SAME_PROCESS = 2, SAME_DEVICE = 4, NIC = 8 };  // Link::flags
 enum : u32 { REDUCE, COPY, LEND, LAND };                       // Step::kind
 enum : u32 { NO_BUFFER, INPUT, OUTPUT };                       // Operand::buffer
 enum : u32 { ABORTED = 1, MISMATCH, OVERLAP, GONE };                // Status::fault
@@ -34,16 +35,23 @@ struct Offer {
   u64 pad;
 };
 
-// The start of one lane's inbox. Only the peer writes it.
+struct Detour {
+  u64 source, aim;
+};
+
+// The start of one lane's inbox. Only the peer writes it, but a relay sets `returned` in a stand-in.
 struct Inbox {
   u64 credit;  // messages of ours that the peer has consumed
   u64 pad0[15];
   Header headers[DEPTH];
-  u64 pad1[8];
+  Detour detours[DEPTH];
   Offer offers[2];
   u64 done;    // the last offer of ours that the peer has finished with
   u64 closed;  // the peer has failed, and has taken its buffers back
-  u64 pad2[22];
+  u64 target, target_bytes, target_tag;
+  u64 pad1[3];
+  u64 returned;
+  u64 pad2[15];
 };
 
 struct alignas(16) Counters {
@@ -57,7 +65,7 @@ struct alignas(16) Link {
   int rank;
   u32 flags;
   u32 lent;  // this launch: 1 << buffer for each of ours that the peer may use
-  u32 pad;
+  int outbox;
   u64 peer[2];  // this launch: the peer's input and output, or 0
 };
 
@@ -152,5 +160,5 @@ struct PutArgs {
   u64 words[500];
 };
 
-static_assert(sizeof(Transfer) == 80, "layout.go differs");
+static_assert(sizeof(Transfer) == 80 && __builtin_offsetof(Inbox, returned) == 384, "layout.go differs");
 static_assert(sizeof(Inbox) == 512 && sizeof(Link) == 80 && sizeof(Args) == 216, "layout.go differs");

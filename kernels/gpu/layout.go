@@ -21,7 +21,8 @@ type Args struct {
 	Tally              uint64 // zeroed memory that starts with a uint32, the lanes of Counted launches that have ended
 	Status             uint64
 	// A view table has, per link, 1 + the distance from a buffer to the peer's
-	// mapping of it, or 0. The table's address may be 0 too.
+	// mapping of it, or 0. For a NIC it has 1 << plan.Buffer for each role in
+	// which that may use the buffer. The table's address may be 0 too.
 	SrcViews, DstViews uint64
 	Bounds             uint64 // as in plan.Shape, or 0
 	Pieces, PieceCount uint64 // for Pack and Unpack
@@ -53,6 +54,7 @@ const (
 	// Numbered makes the count of calls part of the tag. A message that a
 	// mistaken rank has left behind then matches no later call.
 	Numbered
+	NICLoans // lend the buffers to the NICs that can reach them
 )
 
 // Piece is a part of a small call in a fused one.
@@ -112,14 +114,22 @@ type Link struct {
 	Read, Written uint64
 	Rank          int32
 	Flags         uint32
-	_             [3]uint64
+	_             uint32
+	// Outbox is the distance, in OutboxUnit, from the bulk slots of Out to those that
+	// a NIC sends from.
+	Outbox int32
+	_      [2]uint64
 }
+
+// OutboxUnit lets 32 bits span the addresses of a process.
+const OutboxUnit = 1 << 16
 
 // Link.Flags.
 const (
 	Mapped = 1 << iota // the two GPUs can reach each other's memory
 	SameProcess
 	SameDevice // and the same process
+	NIC        // Out is a stand-in, whose relay follows each bulk message's Detour
 )
 
 // Sizes of the kernel's structures.
@@ -197,6 +207,30 @@ type Inbox struct {
 	Credit  atomic.Uint64
 	_       [15]uint64
 	Headers [plan.Depth]Header
+
+	// The rest passes between a kernel and the relay of a NIC link, in the stand-in.
+	Detours [plan.Depth]Detour
+	_       [9]uint64
+	// Closed says that the lane has failed while a NIC may use its buffers.
+	Closed atomic.Uint64
+	// The peer's messages under TargetTag, which is written last, may land in this buffer.
+	// Their own tags then come with all of LandedBits flipped.
+	Target, TargetBytes, TargetTag atomic.Uint64
+	_                              [3]uint64
+	// Returned is the number of the last message whose source the NIC no longer needs.
+	Returned atomic.Uint64
+}
+
+// AllReturned says that a link has ended, and its NICs will touch no buffer again.
+const AllReturned = ^uint64(0)
+
+// LandedBits are those of a Header.Tag that hold the signature.
+const LandedBits = ^uint64(0xff)
+
+// Detour is written before its message's Tag.
+type Detour struct {
+	Source atomic.Uint64 // where the payload lies
+	Aim    atomic.Uint64 // 1 + its offset in the peer's output, or 0
 }
 
 // Header announces message number n, counted from 1, in slot n % plan.Depth.

@@ -32,10 +32,14 @@ INLINE bool await_room(const Args& a, Link& link, u32 number, u32& credit) {
   return true;
 }
 
-INLINE bool await_header(const Args& a, const Link& link, u32 number) {
-  u64 tag;
+INLINE bool await_tag(const Args& a, const Link& link, u32 number, u64& tag) {
   for (Patience patience{a.status}; !stamped(tag = load_acquire(&link.in->headers[number % DEPTH].tag), number);) {
     if (!patience.lasts_for(link.rank)) return report(a.status, ABORTED, link.rank);
   }
-  return tag == stamp(call_tag(), number) || report(a.status, MISMATCH, link.rank);
+  return true;
+}
+
+INLINE bool await_header(const Args& a, const Link& link, u32 number) {
+  u64 tag;
+  return await_tag(a, link, number, tag) && (tag == stamp(call_tag(), number) || report(a.status, MISMATCH, link.rank));
 }

@@ -3,6 +3,7 @@
 #pragma once
 #include "bulk.cuh"
 #include "expose.cuh"
+#include "nic.cuh"
 #include "queue.cuh"
 
 // A range of elements within a block. When merged, the channel's lanes share it.
@@ -29,13 +30,21 @@ INLINE bool bind(const Args& a, const Channel& c, const Step& step, u32 index, C
   if (!operand.outgoing) {
     u32 number = ++link.n.received;
     at = bulk_slot(a, link.in, number), signal = {&link.out->credit, number};
-    return await_header(a, link, number);
+    u64 tag;
+    if (!await_tag(a, link, number, tag)) return false;
+    if (tag == stamp(call_tag(), number)) return true;
+    at = a.dst + offset;  // a NIC has put it in its place, so there is nothing to copy
+    return (lent_to_nic(link, OUTPUT) && step.kind == LAND && tag == stamp(~call_tag(), number)) || report(a.status, MISMATCH, link.rank);
   }
   u32 number = ++link.n.sent;
   if (!await_room(a, link, number, link.n.credit)) return false;
   Header* header = &link.out->headers[number % DEPTH];
   store_relaxed(&header->length, stamp(bytes, number));
   at = bulk_slot(a, link.out, number), signal = {&header->tag, stamp(call_tag(), number)};
+  if (link.flags & NIC) {
+    at = lent_to_nic(link, INPUT) && step.kind == LEND ? a.src + offset : at + (i64)link.outbox * OUTBOX_UNIT;
+    store_line(&link.out->detours[number % DEPTH], (u64)at, operand.buffer == OUTPUT ? offset + 1 : 0);
+  }
   return true;
 }
 
@@ -116,9 +125,11 @@ template <class Op> INLINE bool run_steps(const Args& a, Channel& c, bool merged
 template <class Op> INLINE bool run_bulk(const Args& a, Channel& c) {
   bool expose = a.flags & EXPOSE;
   bool ok = !expose || exchange<offer, take_offer>(a, c);
+  if (ok && a.flags & NIC_LOANS) lend_to_nics(a, c);
   ok = ok && run_steps<Op>(a, c, c.code->merged_end && (expose || !c.code->partners) && !a.only_step && all_exposed(a, c));
 #pragma unroll 1
   for (u32 i = blockDim.x - 1 - threadIdx.x; i < a.link_count; i += blockDim.x) stored_link(a, i).n = links(a)[i].n;
+  if (a.flags & NIC_LOANS) ok = recall_from_nics(a, c, ok);
   ok = ok && (!expose || exchange<give_back, get_back>(a, c));
   if (!ok && expose) exchange<withdraw, reclaim>(a, c);
   return ok;

@@ -12,6 +12,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/verbs"
 	"github.com/goccl/goccl/transport"
@@ -54,11 +55,13 @@ func (n *note) packed() []byte {
 	return n.body[:min(int(n.size), bodyBytes)]
 }
 
-// detour takes a payload from the caller's memory, or to the peer's caller's. Its
-// keys are good only for the present rails.
+// detour takes a payload from the caller's memory or the GPU's, or to the peer's caller's.
+// Its keys are good only for the present rails.
 type detour struct {
 	source                 []byte
-	target                 uint64 // if the note is aimed
+	onGPU                  cuda.Ptr   // or the source lies here,
+	buffer                 *gpuBuffer // in this if it is the caller's
+	target                 uint64     // if the note is aimed
 	sourceKeys, targetKeys keys
 }
 
@@ -66,7 +69,6 @@ type detour struct {
 type inbox struct {
 	start    uintptr
 	bytes    int
-	onGPU    bool
 	register func(*nic) (*verbs.MR, error)
 }
 
@@ -85,6 +87,7 @@ type channel struct {
 	*Transport
 	in  inbox
 	out []byte
+	gpu *gpuInbox // if in lies there
 	// deliver gets each note, with the payload if that is not yet in place. The lock is held.
 	deliver func(h *header, payload []byte) error
 
@@ -113,6 +116,7 @@ type channel struct {
 	// and the sources of those up to returned are the caller's again.
 	sent, shipped, settled, returned uint64
 	received                         uint64
+	lent, landed                     uint64 // messages that left or arrived without a copy
 	rails                            *rails // nil during a move, on the socket, and at the end
 	moves                            uint32
 	err                              error // final; no note arrives after it
@@ -159,13 +163,20 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 		return cmp.Or(ctx.Err(), errors.New(strings.Join(failures, "; ")))
 	}
 	c.rails = newRails(found, len(c.notesIn), c.config.RDMA)
-	c.log.Info(fmt.Sprintf("%d -> %d runs on %v", p.Rank, p.Peer, c.rails), "writes", map[bool]string{false: "into host memory", true: "into the GPU"}[c.in.onGPU])
+	c.log.Info(fmt.Sprintf("%d -> %d runs on %v", p.Rank, p.Peer, c.rails), "writes", "into "+place(c.gpu != nil), "reads", "from "+place(c.gpu != nil && c.gpu.outbox != 0))
 	if len(failures) > 0 && p.Leads() {
 		c.warn(fmt.Sprintf("ranks %d and %d cannot use all their nearest NICs, and run on %v", p.Rank, p.Peer, c.rails),
 			slog.String("cause", strings.Join(failures, "; ")))
 	}
 	c.tasks.Go(c.keep)
 	return nil
+}
+
+func place(onGPU bool) string {
+	if onGPU {
+		return "the GPU"
+	}
+	return "host memory"
 }
 
 func (c *channel) allocate(window int) (err error) {
@@ -190,6 +201,21 @@ func (c *channel) queue(h header, d detour) {
 	n.header, c.detours[c.slot(c.sent)] = h, d
 	n.number = uint32(c.sent)
 	copy(n.packed(), c.out[h.at:])
+}
+
+// fetch copies a payload that lies on the GPU to the outbox, for want of a NIC that reaches it.
+func (c *channel) fetch(number uint64) bool {
+	n, d := &c.notesOut[c.slot(number)], &c.detours[c.slot(number)]
+	if d.onGPU == 0 {
+		return true
+	}
+	if err := c.gpu.device.Read(c.out[n.at:][:n.size], d.onGPU, c.gpu.stream); err != nil {
+		c.err = cmp.Or(c.err, err)
+		c.end(c.err)
+		return false
+	}
+	d.onGPU, d.buffer = 0, nil
+	return true
 }
 
 func (c *channel) ship() {
@@ -255,6 +281,10 @@ func (c *channel) stop() {
 	c.end(errors.New("the link is closed"))
 	c.standby.conn.Close()
 	c.tasks.Wait()
+}
+
+func (c *channel) logClosed(sent, received uint64) {
+	c.log.Debug(fmt.Sprintf("%d -> %d is closed", c.pair.Rank, c.pair.Peer), "sent", sent, "lent", c.lent, "received", received, "landed", c.landed)
 }
 
 func (c *channel) close() error {

@@ -97,8 +97,10 @@ func (c *channel) layRail(ctx context.Context, r *rail) error {
 	for _, l := range r.lanes {
 		err = cmp.Or(err, l.Expect(receiveDepth))
 	}
-	if err == nil && c.in.onGPU {
-		r.loop, err = newLoopback(r.nic, r.path, ours.State, r.in)
+	if err == nil && c.gpu != nil {
+		if r.loop, err = newLoopback(r.nic, r.path, ours.State, r.in); err == nil {
+			err = c.gpu.witness(r.loop)
+		}
 	}
 	_, err = agree(ctx, c.pair, true, blameLimit(err))
 	return err

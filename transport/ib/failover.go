@@ -134,18 +134,18 @@ func (c *channel) awaitRails(patience time.Duration) (found []*rail, failures []
 	}
 }
 
-// rewind has the notes after the peer's last shipped again, from outbox to inbox.
+// rewind has the notes after the peer's last shipped again, to its inbox.
 func (c *channel) rewind(received uint64) error {
 	if received > c.shipped || c.sent-received > uint64(len(c.notesOut)) {
 		return fmt.Errorf("the peer has received %d notes of %d", received, c.shipped)
 	}
 	for number := received + 1; number <= c.sent; number++ {
 		n, d := &c.notesOut[c.slot(number)], &c.detours[c.slot(number)]
-		if d.source != nil && number <= c.returned {
+		if (d.source != nil || d.buffer != nil) && number <= c.returned {
 			return errors.New("the peer's NIC lost a message that it had acknowledged")
 		}
 		copy(c.out[n.at:], d.source)
-		n.aimed, *d = false, detour{}
+		n.aimed, *d = false, detour{onGPU: d.onGPU, buffer: d.buffer}
 	}
 	c.shipped, c.settled = received, received
 	return nil

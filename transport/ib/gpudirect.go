@@ -1,7 +1,6 @@
 package ib
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -27,6 +26,7 @@ const gpuPage = 64 << 10
 // gpuDirect says whether a rank's NICs may write its GPU's memory.
 type gpuDirect struct {
 	hopeful atomic.Bool // the topology allows it, and it has not failed
+	reads   bool        // they may read it too
 	loss    string      // what staging is predicted to cost
 	// register is registerGPU, but for tests of a NIC that refuses.
 	register func(gpuRegistrar, gpuExporter, cuda.Ptr, int) (*verbs.MR, error)
@@ -43,15 +43,29 @@ func (t *Transport) PlaceGPU(m *topo.Machine, g *topo.GPU) {
 		return
 	}
 	t.direct.hopeful.Store(true)
-	t.direct.register, t.direct.loss = registerGPU, predictLoss(m, g)
+	if t.direct.reads = readsPay(m, g); t.config.RDMA.GPURead >= 0 {
+		t.direct.reads = t.config.RDMA.GPURead > 0
+	}
+	t.direct.register, t.direct.loss = registerGPU, predictLoss(m, g, t.direct.reads)
 }
 
-func predictLoss(m *topo.Machine, g *topo.GPU) string {
+// readsPay follows NCCL's default: before Ampere, a NIC's reads suffer from traffic between GPUs on PCIe.
+func readsPay(m *topo.Machine, g *topo.GPU) bool {
+	const ampere = 80
+	return g.SM >= ampere || len(m.GPUs) == 1 ||
+		slices.ContainsFunc(m.GPUs, func(other *topo.GPU) bool { return other != g && m.GPUPath(g, other).Type == topo.NVL })
+}
+
+func predictLoss(m *topo.Machine, g *topo.GPU, reads bool) string {
 	staged, err := topo.Parse("the host", m.XML(), topo.Options{GDRLevel: topo.LOC})
 	if err != nil {
 		return "unknown: " + err.Error()
 	}
-	return fmt.Sprintf("predicted %.3g GB/s each way in place of %.3g, with all GPUs busy", duplexRate(staged, staged, g.Index), duplexRate(staged, m, g.Index))
+	sending := staged
+	if reads {
+		sending = m
+	}
+	return fmt.Sprintf("predicted %.3g GB/s each way in place of %.3g, with all GPUs busy", duplexRate(staged, staged, g.Index), duplexRate(sending, m, g.Index))
 }
 
 // duplexRate is what a GPU gets while all of them send by the paths of one view of a
@@ -108,7 +122,8 @@ func registerGPU(n gpuRegistrar, g gpuExporter, p cuda.Ptr, size int) (*verbs.MR
 	return mr, nil
 }
 
-// gpuInbox is an inbox in device memory, which the peer's NIC writes.
+// gpuInbox is an inbox in device memory, which the peer's NIC writes. The same
+// allocation holds two words to test NICs with, and perhaps an outbox.
 //
 // A running kernel may see a NIC's writes in any order. So a message's tag is stored
 // only after a read through the same NIC has pushed its payload into the GPU.
@@ -118,12 +133,18 @@ type gpuInbox struct {
 	stream    cuda.Stream
 	base, ptr cuda.Ptr
 	geometry  gpu.Geometry
-	pending   []mirror.Write // have arrived, and are not yet shown to the kernel
-	stores    []store
+	// outbox, unless it is 0, takes the place of the stand-in's bulk slots.
+	outbox        cuda.Ptr
+	registerRange func(n *nic, p cuda.Ptr, bytes int) (*verbs.MR, error)
+	// The driver has put mark at tests, and the next word is free.
+	tests, mark uint64
+	pending     []mirror.Write // have arrived, and are not yet shown to the kernel
+	stores      []store
 }
 
 // tryGPUDirect returns an inbox that the nearest NIC is proven to reach, or nil for staging.
-func (t *Transport) tryGPUDirect(spec *transport.DeviceSpec) *gpuInbox {
+// The kernel sees the stand-in at standIn.
+func (t *Transport) tryGPUDirect(spec *transport.DeviceSpec, standIn cuda.Ptr) *gpuInbox {
 	if !t.direct.hopeful.Load() || t.checkLimit() != nil {
 		return nil
 	}
@@ -139,8 +160,9 @@ func (t *Transport) tryGPUDirect(spec *transport.DeviceSpec) *gpuInbox {
 		return nil
 	}
 	g := &gpuInbox{device: spec.Device, geometry: spec.Geometry}
-	g.register = func(n *nic) (*verbs.MR, error) { return t.direct.register(n.Device, g.device, g.ptr, g.bytes) }
-	if err = g.allocate(); err == nil {
+	register, device := t.direct.register, spec.Device
+	g.registerRange = func(n *nic, p cuda.Ptr, bytes int) (*verbs.MR, error) { return register(n.Device, device, p, bytes) }
+	if err = g.allocate(t.direct.reads, standIn); err == nil {
 		err = g.prove(n, ways[0], state)
 	}
 	if err == nil {
@@ -153,21 +175,56 @@ func (t *Transport) tryGPUDirect(spec *transport.DeviceSpec) *gpuInbox {
 	return nil
 }
 
-func (g *gpuInbox) allocate() (err error) {
+func wholePages(bytes int) int { return (bytes + gpuPage - 1) &^ (gpuPage - 1) }
+
+func (g *gpuInbox) allocate(reads bool, standIn cuda.Ptr) (err error) {
 	if g.stream, err = g.device.NewStream(); err != nil {
 		return err
 	}
-	g.bytes, g.onGPU = (g.geometry.Bytes()+gpuPage-1)&^(gpuPage-1), true
-	if g.base, err = g.device.Alloc(g.bytes + gpuPage); err != nil {
+	g.bytes = g.geometry.Bytes()
+	inward := wholePages(g.bytes + 16)
+	total, skew := inward, int(standIn%gpu.OutboxUnit)
+	if reads {
+		total += wholePages(skew + g.bytes)
+	}
+	if g.base, err = g.device.Alloc(total + gpuPage); err != nil {
 		return err
 	}
 	g.ptr = (g.base + gpuPage - 1) &^ (gpuPage - 1)
-	g.start = uintptr(g.ptr)
-	return cmp.Or(g.device.FillAsync(g.ptr, 0, g.bytes, g.stream), g.device.Sync(g.stream))
+	if outbox := g.ptr + cuda.Ptr(inward+skew); reads && standIn+cuda.Ptr(distance(standIn, outbox))*gpu.OutboxUnit == outbox {
+		g.outbox = outbox
+	}
+	g.start, g.tests, g.mark = uintptr(g.ptr), uint64(g.ptr)+uint64(inward-16), rand.Uint64()|1
+	g.register = func(n *nic) (*verbs.MR, error) { return g.registerRange(n, g.ptr, total) }
+	return cmp.Or(g.device.FillAsync(g.ptr, 0, inward, g.stream), g.store(store{g.tests, g.mark}))
 }
 
-// prove has the NIC write a word, which the GPU must then hold: registration also
-// succeeds where ACS or an IOMMU sends the writes astray.
+// distance is gpu.Link.Outbox.
+func distance(standIn, outbox cuda.Ptr) int32 { return int32(int64(outbox-standIn) / gpu.OutboxUnit) }
+
+// store goes through the driver, which orders it after what NICs have written.
+func (g *gpuInbox) store(s store) error {
+	return g.device.Write(cuda.Ptr(s.address), binary.LittleEndian.AppendUint64(nil, s.word), g.stream)
+}
+
+var errAstray = errors.New("the NIC did not reach the GPU; ACS or an IOMMU may be in the way")
+
+// witness has a NIC read what the driver wrote, and then what it writes itself: registration
+// also succeeds where ACS or an IOMMU sends them astray. It needs no driver, so a kernel may be waiting.
+func (g *gpuInbox) witness(loop *loopback) error {
+	fresh := store{g.tests + 8, rand.Uint64() | 1}
+	if err := loop.write([]store{fresh}); err != nil {
+		return err
+	}
+	for _, want := range []store{{g.tests, g.mark}, fresh} {
+		if got, err := loop.read(want.address); err != nil || got != want.word {
+			return cmp.Or(err, errAstray)
+		}
+	}
+	return nil
+}
+
+// prove is witness for a NIC without a rail, and then asks the driver too.
 func (g *gpuInbox) prove(n *nic, way verbs.Path, state portState) (err error) {
 	mr, err := g.register(n)
 	if err != nil {
@@ -178,15 +235,14 @@ func (g *gpuInbox) prove(n *nic, way verbs.Path, state portState) (err error) {
 	if err != nil {
 		return err
 	}
-	word, got := rand.Uint64()|1, make([]byte, 8)
-	err = errors.Join(cmp.Or(loop.write([]store{{uint64(g.ptr), word}}), loop.flush(uint64(g.ptr))), loop.close())
-	if err = cmp.Or(err, g.device.Read(got, g.ptr, g.stream)); err != nil {
+	got := make([]byte, 8)
+	if err := cmp.Or(errors.Join(g.witness(loop), loop.close()), g.device.Read(got, cuda.Ptr(g.tests+8), g.stream)); err != nil {
 		return err
 	}
-	if !bytes.Equal(got, binary.LittleEndian.AppendUint64(nil, word)) {
-		return errors.New("what the NIC wrote did not reach the GPU; ACS or an IOMMU may be in the way")
+	if binary.LittleEndian.Uint64(got) == 0 {
+		return errAstray
 	}
-	return g.device.Write(g.ptr, make([]byte, 8), g.stream)
+	return nil
 }
 
 // take notes a write. Its payload is given only if it came over the socket.
@@ -217,9 +273,8 @@ func (g *gpuInbox) publish(rs *rails, pinned []byte) error {
 		}
 	}
 	if rs == nil {
-		// The driver orders its own copies after what NICs have written.
 		for _, s := range g.stores {
-			if err := g.device.Write(cuda.Ptr(s.address), binary.LittleEndian.AppendUint64(nil, s.word), g.stream); err != nil {
+			if err := g.store(s); err != nil {
 				return err
 			}
 		}
@@ -237,7 +292,8 @@ func (g *gpuInbox) publish(rs *rails, pinned []byte) error {
 
 func (g *gpuInbox) storeThrough(rs *rails, flush bool) bool {
 	for i := 0; flush && i < len(rs.all) && rs.fault == nil; i++ {
-		rs.check(rs.all[i], rs.all[i].loop.flush(uint64(g.ptr)))
+		_, err := rs.all[i].loop.read(g.tests)
+		rs.check(rs.all[i], err)
 	}
 	if rs.fault == nil {
 		rs.check(rs.all[0], rs.all[0].loop.write(g.stores))

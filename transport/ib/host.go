@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/hostmem"
+	"github.com/goccl/goccl/internal/verbs"
 	"github.com/goccl/goccl/plan"
 	"github.com/goccl/goccl/transport"
 )
@@ -44,7 +45,6 @@ type hostLink struct {
 	// These count messages.
 	committed, credit       uint64
 	arrived, released, told uint64
-	lent, landed            uint64 // without a copy
 	arrivals                [plan.Depth]arrival
 	lastMessage             uint64 // its note
 
@@ -136,6 +136,9 @@ func (l *hostLink) Commit(tag uint64) error {
 
 func (l *hostLink) commit(tag uint64, d detour) error {
 	h := header{kind: noteMessage, value: tag, at: uint64(l.nextSlot()), size: uint32(l.reserved), inBody: l.reserved <= bodyBytes}
+	if l.aim >= 0 && l.reserved >= directBytes && l.target.value != tag {
+		l.poll() // a rank that only sends may not have looked since its last call
+	}
 	if t := &l.target; l.aim >= 0 && !h.inBody && t.value == tag && t.index == l.moves && uint64(l.aim+l.reserved) <= t.length {
 		h.aimed, h.length = true, uint64(l.aim)
 		d.target, d.targetKeys = t.exposed+h.length, t.keys
@@ -178,10 +181,7 @@ func (l *hostLink) Lend(tag uint64, msg []byte) (bool, error) {
 }
 
 func (l *hostLink) register(region *hostmem.Region) (local, remote keys, ok bool) {
-	if l.rails == nil {
-		return local, remote, false
-	}
-	return l.rails.register(region)
+	return l.rails.keys(func(n *nic) *verbs.MR { return n.region(region) })
 }
 
 func (l *hostLink) Expose(tag uint64, dst []byte) {
@@ -275,7 +275,6 @@ func (l *hostLink) Sleep(e transport.Event, limit time.Duration) {
 func (l *hostLink) Close() error {
 	l.standby.leave()
 	err := errors.Join(l.close(), hostmem.Unmap(l.mem))
-	l.log.Debug(fmt.Sprintf("%d -> %d is closed", l.pair.Rank, l.pair.Peer),
-		"sent", l.committed, "lent", l.lent, "received", l.arrived, "landed", l.landed)
+	l.logClosed(l.committed, l.arrived)
 	return err
 }

@@ -187,11 +187,42 @@ func TestGPUDirectNeedsTheTopology(t *testing.T) {
 	}
 }
 
+func TestNICsReadTheGPUWhereNCCLsWould(t *testing.T) {
+	const second = `<pci busid="eeee:02:00.0" class="0x030200" link_speed="16.0 GT/s PCIe" link_width="16"><gpu dev="1" sm="90" gdr="1"/></pci></pci></cpu>`
+	lone := guesttest.Hardware("mlx5_0")
+	pair := strings.Replace(lone, "</pci></cpu>", second, 1)
+	volta := strings.NewReplacer(`sm="90"`, `sm="70"`).Replace
+	wire := func(xml string, dev int, target string) string {
+		head := fmt.Sprintf(`<gpu dev="%d" sm="90" gdr="1"`, dev)
+		return strings.Replace(xml, head+"/>", fmt.Sprintf(`%s><nvlink target=%q count="2" tclass="0x030200"/></gpu>`, head, target), 1)
+	}
+	for name, test := range map[string]struct {
+		xml     string
+		setting int
+		want    bool
+	}{
+		"Hopper":          {pair, -1, true},
+		"Hopper, refused": {pair, 0, false},
+		"Volta on PCIe":   {volta(pair), -1, false},
+		"Volta, asked":    {volta(pair), 1, true},
+		"a lone Volta":    {volta(lone), -1, true},
+		"Volta on NVLink": {volta(wire(wire(pair, 0, "eeee:02:00.0"), 1, "eeee:01:00.0")), -1, true},
+	} {
+		m, err := topo.Parse(name, []byte(test.xml), topo.Options{})
+		must(t, err)
+		tr := placed(t, m)
+		tr.config.RDMA.GPURead = test.setting
+		if tr.PlaceGPU(m, m.GPUs[0]); tr.direct.reads != test.want {
+			t.Errorf("%s: NICs read the GPU: %v", name, !test.want)
+		}
+	}
+}
+
 // Staged, what the GPU sends and what the NIC receives both go up the switch's one link.
 func TestStagingIsPredictedToHalveTheRate(t *testing.T) {
 	m := guesttest.Machine(t, topo.Options{}, "mlx5_0")
 	var staged, direct float64
-	_, err := fmt.Sscanf(predictLoss(m, m.GPUs[0]), "predicted %g GB/s each way in place of %g,", &staged, &direct)
+	_, err := fmt.Sscanf(predictLoss(m, m.GPUs[0], true), "predicted %g GB/s each way in place of %g,", &staged, &direct)
 	if must(t, err); direct > 24 || direct < 18 || math.Abs(staged/direct-0.5) > 0.06 {
 		t.Errorf("%g GB/s staged and %g direct, on PCIe links of 24", staged, direct)
 	}
@@ -266,7 +297,7 @@ func TestRDMAStagesWithOneWarningIfGPUDirectFails(t *testing.T) {
 		tr.PlaceGPU(m, m.GPUs[0])
 		tr.direct.register = register
 		for range 2 {
-			if tr.tryGPUDirect(&transport.DeviceSpec{Device: device, Geometry: gpu.Geometry{Lanes: 1, LineBytes: 512, SlotBytes: 4096}}) != nil {
+			if tr.tryGPUDirect(&transport.DeviceSpec{Device: device, Geometry: gpu.Geometry{Lanes: 1, LineBytes: 512, SlotBytes: 4096}}, 0) != nil {
 				t.Errorf("GPUDirect is used despite %q", cause)
 			}
 		}

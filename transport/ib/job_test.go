@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -18,11 +17,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/goccl/goccl/comm"
-	"github.com/goccl/goccl/internal/cuda"
-	"github.com/goccl/goccl/internal/cuda/cudatest"
-	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/verbs/guesttest"
-	"github.com/goccl/goccl/topo/topotest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -67,71 +62,48 @@ func (j *job) each(f func(*comm.Comm) error) {
 }
 
 // sums makes calls of many sizes in place, and checks every element of each. It goes on
-// until some calls after sabotage, which runs beside them.
-func (j *job) sums(memory string, sabotage func()) {
-	const most, after = 300_001, 6
-	started, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		<-started
-		sabotage()
-	}()
+// until some calls after sabotage, if any, which runs beside them.
+func (j *job) sums(kind string, sabotage func()) {
+	const most = 300_001
+	after, started, done := 3, make(chan struct{}), make(chan struct{})
+	if sabotage == nil {
+		close(done)
+	} else {
+		after = 6
+		go func() {
+			defer close(done)
+			<-started
+			sabotage()
+		}()
+	}
 	start := sync.OnceFunc(func() { close(started) })
 	defer func() { start(); <-done }()
 	j.each(func(c *comm.Comm) error {
-		values, reduce, free, err := buffers(j.ctx, c, memory, most)
-		if err != nil {
-			return err
-		}
-		defer free()
-		for call, left := 0, after; left > 0; call++ {
-			part := values[:[]int{most, 3, 20_000}[call%3]]
-			for i := range part {
-				part[i] = int32(i*(c.Rank()+1) + call)
-			}
-			select { // the first element tells all ranks whether rank 0 has seen the end
-			case <-done:
-				part[0] = int32(1 - min(1, c.Rank()))
-			default:
-				part[0] = 0
-			}
-			if err := reduce(part); err != nil {
-				return err
-			}
-			for i, n := 1, c.Size(); i < len(part); i++ {
-				if want := int32(i*n*(n+1)/2 + call*n); part[i] != want {
-					return fmt.Errorf("call %d: element %d is %d, want %d", call, i, part[i], want)
+		return with(c, kind, most, func(m *memory) error {
+			for call, left := 0, after; left > 0; call++ {
+				part := series([]int{most, 3, 20_000}[call%3], func(i int) int32 { return int32(i*(c.Rank()+1) + call) })
+				select { // the first element tells all ranks whether rank 0 has seen the end
+				case <-done:
+					part[0] = int32(1 - min(1, c.Rank()))
+				default:
+					part[0] = 0
+				}
+				b := m.Range(0, len(part))
+				if err := errors.Join(m.write(part), c.AllReduce(j.ctx, b, b, comm.Sum), m.read(part)); err != nil {
+					return err
+				}
+				for i, n := 1, c.Size(); i < len(part); i++ {
+					if want := int32(i*n*(n+1)/2 + call*n); part[i] != want {
+						return fmt.Errorf("call %d: element %d is %d, want %d", call, i, part[i], want)
+					}
+				}
+				if left -= int(part[0]); call == 2 {
+					start()
 				}
 			}
-			if left -= int(part[0]); call == 2 {
-				start()
-			}
-		}
-		return nil
+			return nil
+		})
 	})
-}
-
-// buffers returns values, and a function that sums a prefix of them in that kind of memory.
-func buffers(ctx context.Context, c *comm.Comm, memory string, n int) (values []int32, reduce func([]int32) error, free func(), err error) {
-	values, free = make([]int32, n), func() {}
-	reduce = func(part []int32) error { return c.AllReduce(ctx, comm.Slice(part), comm.Slice(part), comm.Sum) }
-	switch memory {
-	case "Alloc":
-		values, err = comm.Alloc[int32](c, n)
-		return values, reduce, func() { _ = comm.Free(values) }, err
-	case "plain":
-		return values, reduce, free, nil
-	}
-	device, err := cuda.Open(0)
-	if err != nil {
-		return nil, nil, nil, err
-	}
-	ptr, allocErr := device.Alloc(4 * n)
-	stream, err := device.NewStream()
-	return values, func(part []int32) error {
-		b := comm.Device(uintptr(ptr), len(part), comm.TypeInt32)
-		return errors.Join(device.Write(ptr, hostmem.AsBytes(part), stream), c.AllReduce(ctx, b, b, comm.Sum), device.Read(hostmem.AsBytes(part), ptr, stream))
-	}, func() { _, _ = device.Free(ptr), device.DestroyStream(stream) }, errors.Join(allocErr, err)
 }
 
 func TestRDMAJobSurvivesACut(t *testing.T) {
@@ -157,95 +129,69 @@ func TestRDMAJobSurvivesACut(t *testing.T) {
 	}
 }
 
-func TestRDMAJobCopiesOnlyPlainMemory(t *testing.T) {
-	for memory, want := range map[string]bool{"plain": false, "Alloc": true} {
-		j := newJob(t, 2, "NCCL_ALGO=Ring")
-		j.sums(memory, func() {})
-		j.each((*comm.Comm).Close)
-		if got := regexp.MustCompile(`lent=[1-9].*landed=[1-9]`).MatchString(j.log.String()); got != want {
-			t.Errorf("%s memory left and arrived without a copy: %v\n%s", memory, got, &j.log)
-		}
-	}
-}
-
-func TestRDMACollectivesOnAllocMemory(t *testing.T) {
+func TestRDMACollectivesOnRegisteredMemory(t *testing.T) {
 	const size, n = 3, 30_000
-	j := newJob(t, size)
-	j.each(func(c *comm.Comm) error {
-		mem, err := comm.Alloc[int32](c, 2*size*n)
-		if err != nil {
-			return err
-		}
-		ctx, rank, next, previous := j.ctx, c.Rank(), (c.Rank()+1)%size, (c.Rank()+size-1)%size
-		src, dst := mem[:size*n], mem[size*n:]
-		value := func(rank, i int) int32 { return int32(rank<<20 + i) }
-		for _, test := range []struct {
-			name string
-			call func() error
-			got  []int32
-			want func(i int) int32
-		}{
-			{"AllGather", func() error { return c.AllGather(ctx, comm.Slice(dst), comm.Slice(src[:n])) }, dst, func(i int) int32 { return value(i/n, i%n) }},
-			{"AllToAll", func() error { return c.AllToAll(ctx, comm.Slice(dst), comm.Slice(src)) }, dst, func(i int) int32 { return value(i/n, rank*n+i%n) }},
-			{"Broadcast", func() error { return c.Broadcast(ctx, comm.Slice(src), 1) }, src, func(i int) int32 { return value(1, i) }},
-			{"ReduceScatter", func() error { return c.ReduceScatter(ctx, comm.Slice(dst[:n]), comm.Slice(src), comm.Max) }, dst[:n], func(i int) int32 { return value(size-1, rank*n+i) }},
-			{"Send", func() error {
-				if rank == 0 {
-					return errors.Join(c.Send(ctx, comm.Slice(src), next), c.Recv(ctx, comm.Slice(dst), previous))
-				}
-				return errors.Join(c.Recv(ctx, comm.Slice(dst), previous), c.Send(ctx, comm.Slice(src), next))
-			}, dst, func(i int) int32 { return value(previous, i) }},
-		} {
-			for i := range src {
-				src[i], dst[i] = value(rank, i), -1
-			}
-			if err := test.call(); err != nil {
-				return err
-			}
-			for i, got := range test.got {
-				if got != test.want(i) {
-					return fmt.Errorf("%s: element %d is %d, want %d", test.name, i, got, test.want(i))
-				}
-			}
-		}
-		return comm.Free(mem)
-	})
-}
-
-func TestRDMAMismatchIsNamed(t *testing.T) {
-	j := newJob(t, 2)
-	j.sums("plain", func() {})
-	j.each(func(c *comm.Comm) error {
-		values, err := comm.Alloc[int32](c, 300_001)
-		if err != nil {
-			return err
-		}
-		b := comm.Slice(values[2*c.Rank():])
-		if err := c.AllReduce(j.ctx, b, b, comm.Sum); !errors.Is(err, comm.ErrMismatch) {
-			return fmt.Errorf("want a mismatch, got %w", err)
-		}
-		return comm.Free(values)
-	})
-}
-
-func TestRDMAJobOnTheGPUSurvivesACut(t *testing.T) {
-	for level, writes := range map[string]string{"LOC": "into host memory", "PIX": "into the GPU"} {
-		t.Run(writes, func(t *testing.T) {
-			guesttest.Require(t)
-			cudatest.Require(t)
-			j := newJob(t, 2, "NCCL_IB_HCA=rxe0,rxe1", "NCCL_NET_GDR_LEVEL="+level, "NCCL_MAX_CTAS=2",
-				"NCCL_TOPO_FILE="+topotest.File(t, guesttest.Hardware("rxe0", "rxe1")))
-			j.sums("device", func() { guesttest.Unplug(t, 0) })
-			if len(j.log.Lines(writes)) == 0 || len(j.log.Lines("died")) == 0 {
-				t.Errorf("want links that write %s and die, got\n%s", writes, &j.log)
-			}
+	for _, kind := range []string{"Alloc", "AllocDevice"} {
+		t.Run(kind, func(t *testing.T) {
+			j := newJobFor(t, kind, size)
+			j.each(func(c *comm.Comm) error {
+				return with(c, kind, 2*size*n, func(m *memory) error { return collectives(j.ctx, c, m, n) })
+			})
 		})
 	}
 }
 
-// perf runs allreduce_perf as two hosts, and returns what they print. Each rank's
-// command follows its own settings, and then the prefix.
+// collectives has the first half of m for dst, and the second for src.
+func collectives(ctx context.Context, c *comm.Comm, m *memory, n int) error {
+	rank, size := c.Rank(), c.Size()
+	all, next, previous := size*n, (rank+1)%size, (rank+size-1)%size
+	dst, src := m.Range(0, all), m.Range(all, 2*all)
+	value := func(rank, i int) int32 { return int32(rank<<20 + i) }
+	before := slices.Concat(slices.Repeat([]int32{-1}, all), series(all, func(i int) int32 { return value(rank, i) }))
+	for _, test := range []struct {
+		name  string
+		calls []comm.Call
+		want  []int32
+	}{
+		{"AllGather", []comm.Call{comm.AllGather(dst, src.Range(0, n))}, series(all, func(i int) int32 { return value(i/n, i%n) })},
+		{"AllToAll", []comm.Call{comm.AllToAll(dst, src)}, series(all, func(i int) int32 { return value(i/n, rank*n+i%n) })},
+		{"Broadcast", []comm.Call{comm.BroadcastFrom(dst, src, 1)}, series(all, func(i int) int32 { return value(1, i) })},
+		{"ReduceScatter", []comm.Call{comm.ReduceScatter(dst.Range(0, n), src, comm.Max)}, series(n, func(i int) int32 { return value(size-1, rank*n+i) })},
+		{"AllReduce", []comm.Call{comm.AllReduce(dst, src, comm.Min)}, series(all, func(i int) int32 { return value(0, i) })},
+		{"Send", []comm.Call{comm.Send(src, next), comm.Recv(dst, previous)}, series(all, func(i int) int32 { return value(previous, i) })},
+	} {
+		after := slices.Concat(test.want, before[len(test.want):])
+		if err := m.check(before, after, func() error { return c.Group(ctx, test.calls...) }); err != nil {
+			return fmt.Errorf("%s: %w", test.name, err)
+		}
+	}
+	return nil
+}
+
+func TestRDMAMismatchIsNamed(t *testing.T) {
+	for _, kind := range []string{"Alloc", "AllocDevice"} {
+		t.Run(kind, func(t *testing.T) {
+			j := newJobFor(t, kind, 2, "NCCL_ALGO=Ring")
+			j.sums(kind, nil)
+			j.each(func(c *comm.Comm) error {
+				return with(c, kind, 300_001, func(m *memory) error {
+					b := m.Range(2*c.Rank(), m.Len())
+					if err := c.AllReduce(j.ctx, b, b, comm.Sum); !errors.Is(err, comm.ErrMismatch) {
+						return fmt.Errorf("want a mismatch, got %w", err)
+					}
+					return nil
+				})
+			})
+		})
+	}
+}
+
 func perf(t *testing.T, own [2]string, prefix, args string, during func(*guesttest.Log)) (*guesttest.Log, error) {
+	return onTwoHosts(t, own, prefix+" allreduce_perf "+args, during)
+}
+
+// onTwoHosts runs a command after each host's own settings, and returns what they print.
+func onTwoHosts(t *testing.T, own [2]string, command string, during func(*guesttest.Log)) (*guesttest.Log, error) {
 	guesttest.Require(t)
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
@@ -254,8 +200,8 @@ func perf(t *testing.T, own [2]string, prefix, args string, during func(*guestte
 	var ranks sync.WaitGroup
 	for rank, settings := range own {
 		cmd := exec.CommandContext(ctx, "env", strings.Fields(fmt.Sprintf(
-			"RANK=%d NCCL_HOSTID=%[1]d WORLD_SIZE=2 NCCL_COMM_ID=127.0.0.1:29777 GOCCL_TOKEN=only-in-the-guest NCCL_DEBUG=INFO %s %s allreduce_perf %s",
-			rank, settings, prefix, args))...)
+			"RANK=%d NCCL_HOSTID=%[1]d WORLD_SIZE=2 NCCL_COMM_ID=127.0.0.1:29777 GOCCL_TOKEN=only-in-the-guest NCCL_DEBUG=INFO %s %s",
+			rank, settings, command))...)
 		cmd.Stdout, cmd.Stderr = log, log
 		ranks.Go(func() { errs[rank] = cmd.Run() })
 	}
@@ -329,7 +275,7 @@ func TestRDMAWithEightyDevices(t *testing.T) {
 	}
 	j := newJob(t, 2)
 	before := opened()
-	j.sums("plain", func() {})
+	j.sums("plain", nil)
 	during := opened()
 	if j.each((*comm.Comm).Close); before != 0 || during != 8 || opened() != 0 {
 		t.Errorf("%d, %d and %d devices are open before, during and after use; want 0, four for each rank, and 0", before, during, opened())

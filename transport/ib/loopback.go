@@ -53,11 +53,14 @@ func newLoopback(n *nic, way verbs.Path, own portState, target *verbs.MR) (_ *lo
 	return l, l.qp.Connect(way, l.qp.Name)
 }
 
-// flush returns once all that the NIC has written to the GPU is there: on PCIe, a
+// read returns a word, once all that the NIC has written to the GPU is there: on PCIe, a
 // read cannot pass the writes before it.
-func (l *loopback) flush(address uint64) error {
+func (l *loopback) read(address uint64) (uint64, error) {
+	word := &hostmem.As[uint64](l.page)[0]
+	*word = 0
 	l.add(verbs.Read, 0, address)
-	return l.run()
+	err := l.run()
+	return *word, err
 }
 
 func (l *loopback) write(stores []store) error {

@@ -16,12 +16,14 @@ type nic struct {
 	// Guarded by nics.
 	users   int
 	regions map[*hostmem.Region]*verbs.MR // nil where registration has failed
+	buffers map[*gpuBuffer]*verbs.MR      // likewise
 }
 
 var nics = struct {
 	sync.Mutex
 	open        map[string]*nic
 	regionBytes int64
+	buffers     []*gpuBuffer // oldest first
 	watch       sync.Once
 }{open: map[string]*nic{}}
 
@@ -34,7 +36,7 @@ func openNIC(name string) (*nic, error) {
 		if err != nil {
 			return nil, err
 		}
-		nics.open[name] = &nic{Device: device, name: name, regions: map[*hostmem.Region]*verbs.MR{}}
+		nics.open[name] = &nic{Device: device, name: name, regions: map[*hostmem.Region]*verbs.MR{}, buffers: map[*gpuBuffer]*verbs.MR{}}
 	}
 	nics.open[name].users++
 	return nics.open[name], nil
@@ -48,6 +50,9 @@ func (n *nic) release() (err error) {
 	}
 	for r := range n.regions {
 		err = errors.Join(err, n.forget(r))
+	}
+	for b := range n.buffers {
+		err = errors.Join(err, n.forgetBuffer(b))
 	}
 	delete(nics.open, n.name)
 	return errors.Join(err, n.Close())

@@ -138,10 +138,13 @@ func (rs *rails) check(r *rail, err error) {
 	}
 }
 
-// register returns the keys of a region, if every rail can reach it.
-func (rs *rails) register(region *hostmem.Region) (local, remote keys, ok bool) {
+// keys returns those of some memory, if there are rails and each has it registered.
+func (rs *rails) keys(on func(*nic) *verbs.MR) (local, remote keys, ok bool) {
+	if rs == nil {
+		return local, remote, false
+	}
 	for i, r := range rs.all {
-		mr := r.nic.region(region)
+		mr := on(r.nic)
 		if mr == nil {
 			return local, remote, false
 		}
@@ -176,6 +179,12 @@ func (rs *rails) add(c *channel, number uint64) bool {
 			return false
 		}
 	}
+	if d.buffer != nil {
+		var ok bool
+		if d.sourceKeys, _, ok = rs.keys(d.buffer.on); !ok && !c.fetch(number) {
+			return false
+		}
+	}
 	word, stride := uint32(number)<<8|uint32(parts), size/parts&^(pageBytes-1)
 	for part := range parts {
 		l, from := laneOf(part), part*stride
@@ -187,8 +196,13 @@ func (rs *rails) add(c *channel, number uint64) bool {
 		if part == parts-1 {
 			w.Bytes = size - from
 		}
-		if d.source != nil {
+		switch {
+		case d.source != nil:
 			w.Local, w.LocalKey = hostmem.Address(d.source), d.sourceKeys[r.index]
+		case d.buffer != nil:
+			w.Local, w.LocalKey, w.OnGPU = uintptr(d.onGPU), d.sourceKeys[r.index], true
+		case d.onGPU != 0: // the outbox there is registered with the inbox
+			w.Local, w.LocalKey, w.OnGPU = uintptr(d.onGPU), r.in.LocalKey, true
 		}
 		if n.aimed {
 			w.Remote, w.RemoteKey = d.target, d.targetKeys[r.index]
@@ -198,7 +212,7 @@ func (rs *rails) add(c *channel, number uint64) bool {
 				l.Add(w)
 			}
 			w.Op, w.Local, w.Bytes, w.LocalKey = verbs.WriteAndTell, n.address(), headerBytes+len(n.packed()), r.control.LocalKey
-			w.Remote, w.RemoteKey = r.peer.Notes+uint64(slot*noteBytes), r.peer.ControlKey
+			w.Remote, w.RemoteKey, w.OnGPU = r.peer.Notes+uint64(slot*noteBytes), r.peer.ControlKey, false
 		}
 		l.Add(w)
 		l.open = append(l.open, number)

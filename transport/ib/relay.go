@@ -1,29 +1,35 @@
 package ib
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
+	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/internal/spin"
+	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/internal/mirror"
 )
 
 // relay makes each write of our kernel a note, and shows it those of the peer's. The
-// NIC takes payloads straight from where the kernel has left them, in pinned memory,
-// while the kernel fills the next slots.
+// NIC takes payloads straight from where the kernel has left them, while the kernel
+// fills the next slots.
 type relay struct {
 	channel
-	spec    *transport.DeviceSpec
-	scanner *mirror.Scanner
-	pinned  []byte    // the inbox and its gates
-	onGPU   *gpuInbox // if set, it takes the place of all but the gates
-	needed  uint64    // the last note that is more than credit
+	spec     *transport.DeviceSpec
+	scanner  *mirror.Scanner
+	pinned   []byte   // the inbox and its gates; an inbox on the GPU takes the place of all but those
+	outPtr   cuda.Ptr // out, as the kernel sees it
+	lanes    []loans
+	messages struct{ sent, received uint64 }
+	needed   uint64 // the last note that is more than credit
 
-	woken, asleep, closing atomic.Bool
-	done                   chan struct{}
+	woken, asleep, closing, withdrawn atomic.Bool
+	done                              chan struct{}
 }
 
 // Device implements transport.Transport.
@@ -32,22 +38,31 @@ func (t *Transport) Device(ctx context.Context, p *transport.Pair, spec *transpo
 	if r.pinned, r.out, err = spec.StandIns(); err != nil {
 		return nil, err
 	}
-	link := &transport.DeviceLink{Wake: r.wake}
+	link := &transport.DeviceLink{Flags: gpu.NIC, Wake: r.wake}
 	if err := link.PinInboxes(spec, r.pinned, r.out); err != nil {
 		return nil, errors.Join(err, link.Close())
 	}
 	r.Transport, r.in, r.deliver = t, hostInbox(r.pinned[:spec.Geometry.Bytes()]), r.take
-	r.scanner = mirror.NewScanner(spec.Geometry, r.out)
-	if r.onGPU = t.tryGPUDirect(spec); r.onGPU != nil {
-		link.In, r.in = r.onGPU.ptr, r.onGPU.inbox
-		link.OnClose(r.onGPU.close)
+	r.scanner, r.outPtr = mirror.NewScanner(spec.Geometry, r.out), link.Out
+	for lane := range spec.Geometry.Lanes {
+		r.lanes = append(r.lanes, loans{Inbox: spec.Geometry.Inbox(r.out, lane)})
 	}
-	if err := r.open(ctx, p, t.gpu, mirror.Window(spec.Geometry)); err != nil {
+	if r.gpu = t.tryGPUDirect(spec, link.Out); r.gpu != nil {
+		link.In, r.in, link.Lend, link.Withdraw = r.gpu.ptr, r.gpu.inbox, r.lend, r.withdraw
+		if link.OnClose(r.gpu.close); r.gpu.outbox != 0 {
+			link.Outbox = distance(link.Out, r.gpu.outbox)
+		}
+	}
+	if err := r.open(ctx, p, t.gpu, mirror.Window(spec.Geometry)+outputWindow*len(r.lanes)); err != nil {
 		return nil, errors.Join(err, link.Close())
 	}
 	go func() {
 		defer close(r.done)
-		if err := r.run(); err != nil && !errors.Is(err, errLeft) && !r.closing.Load() {
+		err := r.run()
+		if err == nil {
+			return
+		}
+		if r.recall(); !errors.Is(err, errLeft) && !errors.Is(err, errWithdrawn) && !r.closing.Load() {
 			spec.Broken(p.Peer, err)
 		}
 	}()
@@ -62,13 +77,26 @@ func (r *relay) wake() {
 }
 
 func (r *relay) take(h *header, payload []byte) error {
+	if h.kind == noteOutput {
+		if int(h.index) >= len(r.lanes) {
+			return fmt.Errorf("an output for lane %d of %d", h.index, len(r.lanes))
+		}
+		r.lanes[h.index].theirs = *h
+		return nil
+	}
 	w := mirror.Write{Kind: uint32(h.kind), Index: h.index, Value: h.value, Length: h.length}
 	offset, _, err := w.Payload(r.spec.Geometry)
+	if err == nil && h.aimed {
+		w.Value, err = r.land(w)
+	}
+	if w.Kind == mirror.Message {
+		r.messages.received++
+	}
 	switch {
 	case err != nil:
 		return err
-	case r.onGPU != nil:
-		return r.onGPU.take(w, offset, payload)
+	case r.gpu != nil:
+		return r.gpu.take(w, offset, payload)
 	case w.Lines():
 		mirror.StoreLines(r.pinned[offset:], payload)
 	default:
@@ -79,8 +107,20 @@ func (r *relay) take(h *header, payload []byte) error {
 }
 
 func (r *relay) emit(w mirror.Write, offset, bytes int) {
-	r.queue(header{kind: uint16(w.Kind), index: w.Index, value: w.Value, length: w.Length, at: uint64(offset), size: uint32(bytes)}, detour{})
-	if w.Kind != mirror.Credit {
+	h := header{kind: uint16(w.Kind), index: w.Index, value: w.Value, length: w.Length, at: uint64(offset), size: uint32(bytes)}
+	var d detour
+	if w.Kind == mirror.Message {
+		l := &r.lanes[w.Index]
+		if !w.Lines() && r.err == nil {
+			d, r.err = r.follow(l, &h)
+		}
+		l.messages, l.lastNote = l.messages+1, r.sent+1
+		r.messages.sent++
+	}
+	if r.err != nil {
+		return
+	}
+	if r.queue(h, d); w.Kind != mirror.Credit {
 		r.needed = r.sent
 	}
 }
@@ -90,15 +130,18 @@ func (r *relay) turn() (moved, settled bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	before := r.sent
-	if r.err == nil {
-		err = r.scanner.Scan(r.emit)
+	if r.withdrawn.Load() {
+		return false, false, errWithdrawn
+	} else if r.err == nil {
+		err = cmp.Or(r.expose(), r.scanner.Scan(r.emit))
 	}
 	if moved = r.sent != before; moved {
 		r.ship()
 	}
 	moved = r.poll() || moved
-	if r.onGPU != nil {
-		err = errors.Join(err, r.onGPU.publish(r.rails, r.pinned))
+	if r.gpu != nil {
+		r.giveBack()
+		err = errors.Join(err, r.gpu.publish(r.rails, r.pinned))
 	}
 	if err == nil && !moved {
 		err = r.err
@@ -142,7 +185,7 @@ func (r *relay) rest(limit time.Duration) {
 	r.asleep.Store(true)
 	defer r.asleep.Store(false)
 	r.sleep(limit, func() bool {
-		return r.woken.Load() || r.err != nil || r.onGPU != nil && r.onGPU.due(r.rails) || r.closing.Load() && r.settled >= r.needed
+		return r.woken.Load() || r.err != nil || r.gpu != nil && r.gpu.due(r.rails) || r.closing.Load() && r.settled >= r.needed
 	})
 }
 
@@ -152,5 +195,7 @@ func (r *relay) finish() error {
 	r.wake()
 	<-r.done
 	r.standby.leave()
-	return r.close()
+	err := r.close()
+	r.logClosed(r.messages.sent, r.messages.received)
+	return err
 }

@@ -118,7 +118,7 @@ func (s *standby) carry() error {
 	for c.life.Err() == nil {
 		c.mu.Lock()
 		c.settled = c.shipped
-		waiting := c.shipped < c.sent
+		waiting := c.shipped < c.sent && c.fetch(c.shipped+1)
 		h := [1]header{c.notesOut[c.slot(c.shipped+1)].header}
 		if waiting {
 			c.shipped++
@@ -134,6 +134,12 @@ func (s *standby) carry() error {
 		}
 	}
 	return context.Cause(c.life)
+}
+
+// hangUp spares the peer the warning of a broken link, if that takes no wait.
+func (s *standby) hangUp() {
+	_ = s.conn.SetDeadline(time.Now().Add(watchEvery)) // it fails only on a closed socket
+	s.write(frameGoodbye, nil, nil)
 }
 
 // leave tells the peer that we need nothing more. A socket that carries notes then
