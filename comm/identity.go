@@ -38,7 +38,7 @@ func localHost() uint64 {
 func describeSelf(cfg *config.Config, device int) planner.Member {
 	m := planner.MemberOf(cfg)
 	m.Machine, m.Host, m.Process, m.Nonce = digest(bootID()), localHost(), thisProcess(), digest(rand.Text())
-	m.NamesDevice, m.Reproducible = device >= 0, cfg.Reproducible
+	m.NamesDevice = device >= 0
 	if cfg.HostID != "" {
 		m.Host = digest(cfg.HostID)
 	}

@@ -26,7 +26,8 @@ type Options struct {
 	// Auto is P2C. LOC turns GPUDirect RDMA off.
 	GDRLevel PathType
 
-	// KeepRDMA and KeepInterface filter the NICs. Nil keeps all.
+	// KeepRDMA and KeepInterface filter the NICs. Nil keeps all. The name is
+	// empty for a NIC that a partial file only implies.
 	KeepRDMA      func(device string, port int) bool
 	KeepInterface func(name string) bool
 }
@@ -132,6 +133,9 @@ func Fuse(first *Machine, others ...*Machine) *Machine {
 // they keep. It keeps all NUMA nodes and NICs.
 func (m *Machine) Restrict(devs ...int) (*Machine, error) {
 	for i, dev := range devs {
+		if len(m.GPUs) == 0 {
+			return nil, errors.New("the machine has no GPU")
+		}
 		if m.GPUByDev(dev) == nil {
 			return nil, fmt.Errorf("no GPU %d: the machine has %v", dev, m.devs())
 		}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strconv"
 	"strings"
 
@@ -31,9 +32,10 @@ func newTopoCommand() *cobra.Command {
 		Long: `Show a machine's hardware, the rings and trees that goccl builds on it, the
 predicted bus bandwidth, the algorithm for each size and the link that limits it.
 
-Without --file it describes this machine, merged with NCCL_TOPO_FILE. Settings
-such as NCCL_P2P_LEVEL and NCCL_ALGO apply as they do to a job. Nothing is
-measured: every time and bandwidth is a prediction.`,
+Without --file it describes this machine, merged with NCCL_TOPO_FILE, and
+saves it in NCCL_TOPO_DUMP_FILE if that is set. Settings such as NCCL_P2P_LEVEL
+and NCCL_ALGO apply as they do to a job. Nothing is measured: every time and
+bandwidth is a prediction.`,
 		Example: `  goccl topo
   goccl topo --file cluster.xml --nodes 16 --gpus 0-3
   goccl topo --file cluster.xml --dot | dot -Tsvg > cluster.svg`,
@@ -106,6 +108,14 @@ func (f *topoFlags) run(out io.Writer, devs []int) error {
 	if err != nil {
 		return err
 	}
+	if file == "" && cfg.TopoDumpFile != "" {
+		if err := os.WriteFile(cfg.TopoDumpFile, m.XML(), 0o666); err != nil {
+			return fmt.Errorf("NCCL_TOPO_DUMP_FILE: %w", err)
+		}
+	}
+	if f.nodes > 1 && len(m.GPUs) > 0 && len(m.NICs) == 0 {
+		return noNIC(cfg)
+	}
 	if devs != nil {
 		if m, err = m.Restrict(devs...); err != nil {
 			return fmt.Errorf("--gpus: %w", err)
@@ -124,6 +134,20 @@ func (f *topoFlags) run(out io.Writer, devs []int) error {
 	}
 	_, err = io.WriteString(out, render())
 	return err
+}
+
+func noNIC(cfg *config.Config) error {
+	why := cfg.WhyNot(config.IB)
+	if cfg.HCAs.Set() && why == "" {
+		why = "NCCL_IB_HCA=" + cfg.HCAs.String()
+	}
+	if cfg.Interfaces.Set() {
+		why = strings.TrimSpace(why + " NCCL_SOCKET_IFNAME=" + cfg.Interfaces.String())
+	}
+	if why == "" {
+		return errors.New("--nodes: the machine has no NIC")
+	}
+	return fmt.Errorf("--nodes: none of the machine's NICs is left by %s", why)
 }
 
 func writeJSON[T any](out io.Writer, report T) error {

@@ -122,7 +122,7 @@ func (d *drawing) edge(from, to string, l *topo.Link, more string) {
 // branch draws a subtree and returns the row of its root.
 func (d *drawing) branch(n *topo.Node, column int) (row float64) {
 	lines, more := []string{n.String()}, ""
-	children, hidden := shownChildren(n)
+	children, hidden := shownChildren(d.machine, n)
 	if n.Kind == topo.CardKind {
 		lines, children = nil, nil
 		for _, port := range n.Children {

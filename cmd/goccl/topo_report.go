@@ -180,8 +180,14 @@ func (r *topoReport) explainLimit(p *ring.Packing) {
 		return
 	}
 	r.Limit = describeLinks(p.Limits)
-	if r.stages(p) {
+	// Say why the links' own rates do not add up to the bound.
+	switch crossings := totalGBps(p.Limits) / p.BoundGBps; {
+	case r.stages(p):
 		r.Limit += "; some hops go through host memory, for want of P2P or GPUDirect RDMA, and cross PCIe links more than once"
+	case crossings < 0.99:
+		r.Limit += "; that is the rate each way, and rings run both ways"
+	case crossings > 1.5:
+		r.Limit += fmt.Sprintf("; each ring makes about %.0f such crossings", crossings)
 	}
 }
 
@@ -198,12 +204,16 @@ func (r *topoReport) stages(p *ring.Packing) bool {
 		})
 }
 
-func describeLinks(links []*topo.Link) string {
-	const mostNamed = 3
-	total := 0.0
+func totalGBps(links []*topo.Link) (total float64) {
 	for _, l := range links {
 		total += l.GBps
 	}
+	return total
+}
+
+func describeLinks(links []*topo.Link) string {
+	const mostNamed = 3
+	total := totalGBps(links)
 	if len(links) > 1 {
 		for _, end := range []*topo.Node{links[0].A, links[0].B} {
 			if !slices.ContainsFunc(links, func(l *topo.Link) bool { return l.A != end && l.B != end || l.Kind != links[0].Kind }) {

@@ -79,7 +79,7 @@ func (r *topoReport) text() string {
 	p.line(r.title())
 	p.heading("Hardware")
 	for _, node := range r.machine.NUMANodes {
-		writeBranch(p, node.Node, "  ", "  ")
+		writeBranch(p, r.machine, node.Node, "  ", "  ")
 	}
 	switch r.writeMatrix(p); {
 	case len(r.GPUs) == 0:
@@ -102,11 +102,11 @@ func (r *topoReport) text() string {
 
 // shownChildren returns a node's children, less the virtual interfaces after the
 // first few, and the number left out.
-func shownChildren(n *topo.Node) (children []*topo.Node, hidden int) {
+func shownChildren(m *topo.Machine, n *topo.Node) (children []*topo.Node, hidden int) {
 	const mostVirtual = 3
 	virtual := 0
 	for _, child := range n.Children {
-		if n.Kind == topo.NUMAKind && child.Kind == topo.PortKind {
+		if n.Kind == topo.NUMAKind && slices.ContainsFunc(m.NICs, func(nic *topo.NIC) bool { return nic.Node == child && !nic.RDMA }) {
 			if virtual++; virtual > mostVirtual {
 				continue
 			}
@@ -116,14 +116,14 @@ func shownChildren(n *topo.Node) (children []*topo.Node, hidden int) {
 	return children, len(n.Children) - len(children)
 }
 
-func writeBranch(p *page, n *topo.Node, lead, indent string) {
+func writeBranch(p *page, m *topo.Machine, n *topo.Node, lead, indent string) {
 	p.line(lead + describeNode(n))
-	children, hidden := shownChildren(n)
+	children, hidden := shownChildren(m, n)
 	for i, child := range children {
 		if i < len(children)-1 || hidden > 0 {
-			writeBranch(p, child, indent+"├─ ", indent+"│  ")
+			writeBranch(p, m, child, indent+"├─ ", indent+"│  ")
 		} else {
-			writeBranch(p, child, indent+"└─ ", indent+"   ")
+			writeBranch(p, m, child, indent+"└─ ", indent+"   ")
 		}
 	}
 	if hidden > 0 {
@@ -290,7 +290,7 @@ func (r *topoReport) writePredictions(p *page) {
 	case far && r.Nodes > 1 && r.TCPBusGBps == 0:
 		p.line("  That is well below the rings' rate because, without RDMA, a core must move each rank's data through sockets.")
 	case far:
-		p.line("  That is well below the rings' rate because the steps and latency of each chunk, or the settings, leave the links idle.")
+		p.line("  That is well below the rings' rate because a kernel's few thread blocks, the latency of each step, or the settings leave the links idle.")
 	}
 	if r.TCPBusGBps > 0 {
 		p.line("  That assumes RDMA. Hosts that cannot use it fall back to TCP, for which the prediction is " + number(r.TCPBusGBps) + " GB/s.")

@@ -35,7 +35,7 @@ type Member struct {
 func MemberOf(cfg *config.Config) Member {
 	return Member{
 		Transports: cfg.Transports, Algorithms: cfg.Algorithms, Protocols: cfg.Protocols,
-		Hierarchy: cfg.Hierarchy, Overlaid: cfg.TopoOverlay != "", Rules: RulesOf(cfg),
+		Hierarchy: cfg.Hierarchy, Overlaid: cfg.TopoOverlay != "", Rules: RulesOf(cfg), Reproducible: cfg.Reproducible,
 	}
 }
 

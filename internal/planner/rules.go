@@ -33,13 +33,13 @@ func TopoOptions(cfg *config.Config) topo.Options {
 	opts := RulesOf(cfg).Options()
 	opts.File = cfg.TopoFile
 	if cfg.HCAs.Set() {
-		opts.KeepRDMA = cfg.HCAs.Match
+		opts.KeepRDMA = func(device string, port int) bool { return device == "" || cfg.HCAs.Match(device, port) }
 	}
 	if !cfg.Transports.Has(config.IB) {
 		opts.KeepRDMA = func(string, int) bool { return false }
 	}
 	if cfg.Interfaces.Set() {
-		opts.KeepInterface = func(name string) bool { return cfg.Interfaces.Match(name, 0) }
+		opts.KeepInterface = func(name string) bool { return name == "" || cfg.Interfaces.Match(name, 0) }
 	}
 	return opts
 }
