@@ -33,6 +33,7 @@ func newRunCommand() *cobra.Command {
 		Example: `  goccl run -n 4 -- ./train --epochs 10
   NCCL_DEBUG=INFO goccl run -n 2 -- go run ./bench/allreduce_perf -b 8 -e 1M -f 2`,
 		DisableFlagsInUseLine: true,
+		ValidArgsFunction:     completeFiles,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return usageError(cmd, errors.New("name a program to run"))

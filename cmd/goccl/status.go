@@ -61,6 +61,7 @@ func newStatusCommand() *cobra.Command {
 	cmd.Flags().StringSliceVar(&flags.jobID, "job-id", nil, "the launcher's job id, as `NAME=value,...`")
 	cmd.Flags().DurationVar(&flags.timeout, "timeout", 2*time.Second, "how long a rank may take to answer")
 	cmd.Flags().BoolVar(&flags.json, "json", false, "print JSON, with every rank and its counters")
+	_ = cmd.RegisterFlagCompletionFunc("id-file", completeFiles) // the flag exists
 	return cmd
 }
 

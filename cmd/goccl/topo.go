@@ -53,6 +53,7 @@ bandwidth is a prediction.`,
 	cmd.Flags().StringVar(&flags.gpus, "gpus", "", "use only the GPUs in this `list`, such as 0,1,4-7")
 	cmd.Flags().BoolVar(&flags.dot, "dot", false, "draw the machine for Graphviz")
 	cmd.Flags().BoolVar(&flags.json, "json", false, "print JSON")
+	_ = cmd.MarkFlagFilename("file", "xml") // the flag exists
 	return cmd
 }
 
