@@ -13,7 +13,7 @@ import (
 type Route struct {
 	// Algorithm is the plan's name, such as "TwoShot" or "Ring".
 	Algorithm string
-	// Transports are those of this rank's links so far: "p2p", "shm" or "tcp".
+	// Transports are those of this rank's links so far: "p2p", "shm", "ib" or "tcp".
 	Transports []string
 }
 
