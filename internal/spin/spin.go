@@ -3,6 +3,7 @@ package spin
 
 import (
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,11 +17,19 @@ const (
 	// yieldFor covers the time that a peer takes over a chunk. Waking from
 	// sleep costs tens of microseconds.
 	yieldFor = 2 * time.Millisecond
+	// A yield that lasts hoggedAfter has given the core to other work for a whole time
+	// slice. For hoggedFor, waits then poll for hoggedSpin and go straight to sleep,
+	// from which the scheduler wakes them ahead of that work.
+	hoggedAfter, hoggedFor = 500 * time.Microsecond, 250 * time.Millisecond
+	hoggedSpin             = 64 * time.Microsecond
 	// Nap is the longest sleep, and so the delay in noticing an ended context.
 	Nap = 10 * time.Millisecond
 )
 
-var epoch = time.Now()
+var (
+	epoch       = time.Now()
+	hoggedUntil atomic.Int64 // since epoch
+)
 
 // Crowd says who may need our core to make progress.
 type Crowd struct {
@@ -55,6 +64,13 @@ func (b *Backoff) Yield() time.Duration {
 	if b.Waited >= yieldFor {
 		return min(b.Waited/64, Nap)
 	}
+	alone := b.Crowd == Crowd{}
+	if alone && now < time.Duration(hoggedUntil.Load()) {
+		if b.Waited < hoggedSpin {
+			return 0
+		}
+		return hoggedSpin
+	}
 	long := b.Waited >= spinFor
 	// Gosched wakes idle threads, which is wasted unless goroutines are waiting.
 	if b.Crowd.Goroutines || b.Waited >= yieldFor/4 {
@@ -62,6 +78,9 @@ func (b *Backoff) Yield() time.Duration {
 	}
 	if b.Crowd.Threads && !b.Crowd.Goroutines || long {
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		if alone && time.Since(epoch)-now > hoggedAfter {
+			hoggedUntil.Store(int64(now + hoggedFor))
+		}
 	}
 	return 0
 }
