@@ -107,8 +107,8 @@ var sendsTheBufferOnce = scenario("sends the buffer once", func(r *rank) error {
 
 func TestTwoHostsExchangeNarrowFloatsOnce(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
-		// Pretended hosts share no wire, so on some machines a flat plan is as cheap.
-		j := onHosts("aaaabbbb", device, settings{"GOCCL_HIERARCHICAL": "1"})
+		// Pretended hosts share no wire, so a flat plan can be as cheap.
+		j := onHosts("aaaabbbb", device, settings{"NCCL_ALGO": "Direct", "GOCCL_HIERARCHICAL": "1"})
 		j.Scenario = sendsTheBufferOnce
 		asGoroutines(t, j)
 	})

@@ -55,7 +55,7 @@ var socketsByAddress = sync.OnceValue(func() map[string]int {
 func defaultSockets(conn net.Conn, feeders int) int {
 	from, isTCP := conn.LocalAddr().(*net.TCPAddr)
 	if !isTCP || from.IP.IsLoopback() || from.IP.Equal(conn.RemoteAddr().(*net.TCPAddr).IP) {
-		return max(1, min(mostByDefault, feeders))
+		return max(1, feeders)
 	}
 	return max(1, socketsByAddress()[from.IP.String()])
 }

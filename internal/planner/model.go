@@ -231,7 +231,9 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 			link = stagedLink(tenants)
 		default:
 			link = f.network(rank, peer)
-			link.Latency += relayLatency
+			if link.Latency += relayLatency; protocol == lines {
+				link.Bandwidth = min(link.Bandwidth, relayedLinesRate)
+			}
 		}
 		link.Mapped = expected == config.P2P && protocol == bulk && !gated &&
 			f.Members[rank].Process == f.Members[peer].Process && f.wiring.Distant(f.Job, rank, peer) == ""

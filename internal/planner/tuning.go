@@ -27,6 +27,8 @@ const (
 
 	// relayLatency is what passing a GPU's message to a socket and back adds.
 	relayLatency = 15 * us
+	// relayedLinesRate is low because the relay goes through lines word by word, while the GPU polls them.
+	relayedLinesRate = 0.5 * gb
 )
 
 var (

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// coresPerStrand leaves room for a strand's reader and writer, and for the program.
-	coresPerStrand = 4
+	// A strand has a reader and a writer. The machine's memory limits more than mostFeeders.
+	coresPerStrand, mostFeeders = 2, 8
 	// asideBytes is the batch that takes longer to write than to hand to another goroutine.
 	asideBytes = 32 << 10
 )
@@ -38,7 +38,7 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 	if spec.Gated {
 		most = 1
 	}
-	pair.Feeders = min(most, runtime.GOMAXPROCS(0)/coresPerStrand)
+	pair.Feeders = min(most, mostFeeders, runtime.GOMAXPROCS(0)/coresPerStrand)
 	streams, err := connect(ctx, &pair, most)
 	if err != nil {
 		return nil, err
@@ -61,6 +61,7 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 			conn: conn, geometry: spec.Geometry, in: in, out: out, scanner: scanner.Share(i, len(streams)),
 			frames: make([]byte, 0, frameBytes*(mirror.Window(spec.Geometry)+1)),
 		}
+		s.eager = i == 0 && pair.Feeders > 1 // short messages take the first lane
 		r.strands = append(r.strands, s)
 		r.tasks.Go(func() { r.report(s.read(&r.peerLeft)) })
 	}

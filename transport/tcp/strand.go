@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/transport/internal/mirror"
@@ -18,12 +19,16 @@ const (
 	frameBytes   = 24
 )
 
+// pollFor covers the gap between two short calls. A reader that has slept is slow to wake.
+const pollFor = 200 * time.Microsecond
+
 // A strand carries some of a device link's lanes over a stream of its own, so that
 // several cores can copy for one link.
 type strand struct {
 	conn     *stream
 	geometry gpu.Geometry
 	in, out  []byte
+	eager    bool // the reader has a core to poll on
 
 	// While writing is set, the rest belongs to the goroutine that writes.
 	writing atomic.Bool
@@ -71,6 +76,9 @@ func (s *strand) read(peerLeft *atomic.Bool) error {
 	var frame [frameBytes]byte
 	lines := make([]byte, g.LineBytes)
 	for {
+		if s.eager && reader.Buffered() == 0 {
+			s.conn.poll(pollFor)
+		}
 		if _, err := io.ReadFull(reader, frame[:]); err != nil {
 			return err
 		}

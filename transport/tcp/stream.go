@@ -10,6 +10,8 @@ import (
 	"net"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goccl/goccl/internal/keys"
 	"github.com/goccl/goccl/transport"
 )
@@ -75,6 +77,22 @@ func (s *stream) Read(b []byte) (int, error) {
 		return s.secured.Read(b)
 	}
 	return s.striped.Read(b)
+}
+
+// poll returns, without having slept, when a Read may not have to wait, or after limit.
+func (s *stream) poll(limit time.Duration) {
+	raw, err := s.Conns[s.in.socket].(*net.TCPConn).SyscallConn()
+	if err != nil || s.secured != nil { // TLS may hold bytes that the socket does not show
+		return
+	}
+	_ = raw.Control(func(fd uintptr) { // the Read reports any failure
+		watched := [...]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
+		for start := time.Now(); time.Since(start) < limit; {
+			if n, _ := unix.Poll(watched[:], 0); n != 0 {
+				return
+			}
+		}
+	})
 }
 
 // WriteBuffers writes and consumes all of buffers.

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/goccl/goccl/internal/hostmem"
+	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
 )
@@ -73,7 +74,7 @@ func (w Write) Apply(g gpu.Geometry, in []byte) {
 func StoreLines(dst, src []byte) {
 	words := hostmem.As[atomic.Uint64](dst)
 	for i := range len(src) / 8 {
-		words[i].Store(binary.LittleEndian.Uint64(src[8*i:]))
+		spin.Publish64(&words[i], binary.LittleEndian.Uint64(src[8*i:]))
 	}
 }
 
