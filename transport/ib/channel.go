@@ -164,6 +164,9 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 	}
 	c.rails = newRails(found, len(c.notesIn), c.config.RDMA)
 	c.log.Info(fmt.Sprintf("%d -> %d runs on %v", p.Rank, p.Peer, c.rails), "writes", "into "+place(c.gpu != nil), "reads", "from "+place(c.gpu != nil && c.gpu.outbox != 0))
+	if len(failures) > 0 && c.strict() {
+		return fmt.Errorf("%w to %v: %s", transport.ErrStrict, c.rails, strings.Join(failures, "; "))
+	}
 	if len(failures) > 0 && p.Leads() {
 		c.warn(fmt.Sprintf("ranks %d and %d cannot use all their nearest NICs, and run on %v", p.Rank, p.Peer, c.rails),
 			slog.String("cause", strings.Join(failures, "; ")))
@@ -171,6 +174,8 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 	c.tasks.Go(c.keep)
 	return nil
 }
+
+func (c *channel) strict() bool { return c.ours.Strict || c.theirs.Strict }
 
 func place(onGPU bool) string {
 	if onGPU {

@@ -64,7 +64,7 @@ type account struct {
 // and the peer sends exactly the rest.
 func (c *channel) move() (*rails, error) {
 	c.mu.Lock()
-	old := c.rails
+	old, oldWay := c.rails, c.rails.String()
 	c.retire()
 	ours := account{Received: c.received}
 	c.mu.Unlock()
@@ -88,6 +88,9 @@ func (c *channel) move() (*rails, error) {
 		way = c.rails.String()
 	} else if !c.ours.TCP || !c.theirs.TCP {
 		return nil, fmt.Errorf("the RDMA link died (%s), the settings forbid tcp, and no NIC works (%s)", cause, strings.Join(failures, "; "))
+	}
+	if c.strict() && way != oldWay {
+		return nil, fmt.Errorf("the RDMA link died (%s), and %w to %s", cause, transport.ErrStrict, way)
 	}
 	if err := cmp.Or(context.Cause(c.life), c.rewind(theirs.Received)); err != nil {
 		return nil, err

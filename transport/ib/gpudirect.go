@@ -25,9 +25,10 @@ const gpuPage = 64 << 10
 
 // gpuDirect says whether a rank's NICs may write its GPU's memory.
 type gpuDirect struct {
-	hopeful atomic.Bool // the topology allows it, and it has not failed
-	reads   bool        // they may read it too
-	loss    string      // what staging is predicted to cost
+	refusal atomic.Pointer[error] // stands for the warning that it has failed, if the settings are strict
+	hopeful atomic.Bool           // the topology allows it, and it has not failed
+	reads   bool                  // they may read it too
+	loss    string                // what staging is predicted to cost
 	// register is registerGPU, but for tests of a NIC that refuses.
 	register func(gpuRegistrar, gpuExporter, cuda.Ptr, int) (*verbs.MR, error)
 }
@@ -168,7 +169,11 @@ func (t *Transport) tryGPUDirect(spec *transport.DeviceSpec, standIn cuda.Ptr) *
 	if err == nil {
 		return g
 	}
-	if err = errors.Join(err, g.close()); t.direct.hopeful.Swap(false) {
+	if err = errors.Join(err, g.close()); t.config.Strict {
+		err = fmt.Errorf("GPUDirect RDMA does not work between GPU %d and %v (load nvidia_peermem, or use dma-buf), and %w to staging: %w",
+			g.device.Ordinal, p, transport.ErrStrict, err)
+		t.direct.refusal.Store(&err)
+	} else if t.direct.hopeful.Swap(false) {
 		t.log.Warn(fmt.Sprintf("GPUDirect RDMA does not work between GPU %d and %v, so data is staged in host memory; "+
 			"load nvidia_peermem, or use a kernel and NVIDIA driver that have dma-buf", g.device.Ordinal, p), "cause", err, "loss", t.direct.loss)
 	}

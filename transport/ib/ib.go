@@ -16,6 +16,7 @@ import (
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/topo"
+	"github.com/goccl/goccl/transport"
 )
 
 // Transport implements transport.Transport for one rank.
@@ -73,7 +74,7 @@ func (t *Transport) prefer(nearest []*topo.NIC) offer {
 			far = append(far, p)
 		}
 	}
-	return offer{Ports: append(near, far...), Near: max(1, len(near)), TCP: t.config.Transports.Has(config.TCP)}
+	return offer{Ports: append(near, far...), Near: max(1, len(near)), TCP: t.config.Transports.Has(config.TCP), Strict: t.config.Strict}
 }
 
 // LinkBytes returns how much memory the links of all ranks in this process may take
@@ -92,6 +93,9 @@ func (t *Transport) checkLimit() error {
 		return fmt.Errorf("%s, and RDMA needs at least %d KiB", describeLimit(), leastLockLimit>>10)
 	}
 	if lockLimit() < ampleLockLimit {
+		if t.config.Strict {
+			return fmt.Errorf("%s, and %w to smaller buffers", describeLimit(), transport.ErrStrict)
+		}
 		t.warn(describeLimit() + ", so RDMA may use smaller buffers and copy more; set it to unlimited")
 	}
 	return nil

@@ -302,5 +302,12 @@ func TestRDMAStagesWithOneWarningIfGPUDirectFails(t *testing.T) {
 			}
 		}
 		log.Once(t, "WARN", cause, "load nvidia_peermem", "dma-buf", "each way in place of")
+
+		tr.config.Strict = true
+		tr.direct.hopeful.Store(true)
+		_, err := tr.Device(t.Context(), nil, &transport.DeviceSpec{Device: device, Geometry: gpu.Geometry{Lanes: 1, LineBytes: 512, SlotBytes: 4096}})
+		if !errors.Is(err, transport.ErrStrict) || !strings.Contains(err.Error(), cause) {
+			t.Errorf("strict settings gave %v", err)
+		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/internal/mirror"
 )
 
@@ -56,6 +57,10 @@ func (r *relay) lend(region *devmem.Region) (roles uint64) {
 	buffer := adoptBuffer(region, r.gpu)
 	for _, device := range devices {
 		if !buffer.reaches(device) {
+			if r.config.Strict {
+				r.spec.Broken(r.pair.Peer, fmt.Errorf("%s cannot register some memory of AllocDevice or Register, and %w to copying", device, transport.ErrStrict))
+				return 0
+			}
 			r.warn("a NIC cannot register some memory of AllocDevice or Register, which is therefore copied; " +
 				"the GPU's BAR1 may be full, or the memory was not made for GPUDirect RDMA")
 			return 0

@@ -52,6 +52,8 @@ func (t *Transport) Device(ctx context.Context, p *transport.Pair, spec *transpo
 		if link.OnClose(r.gpu.close); r.gpu.outbox != 0 {
 			link.Outbox = distance(link.Out, r.gpu.outbox)
 		}
+	} else if refusal := t.direct.refusal.Load(); refusal != nil {
+		return nil, errors.Join(*refusal, link.Close())
 	}
 	if err := r.open(ctx, p, t.gpu, mirror.Window(spec.Geometry)+outputWindow*len(r.lanes)); err != nil {
 		return nil, errors.Join(err, link.Close())

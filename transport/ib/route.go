@@ -22,10 +22,11 @@ const (
 
 // offer is what one end brings to a link.
 type offer struct {
-	Ports []port
-	Near  int  // the first ports are the nearest
-	TCP   bool // the settings let a socket carry payload
-	QPs   int
+	Ports  []port
+	Near   int  // the first ports are the nearest
+	TCP    bool // the settings let a socket carry payload
+	QPs    int
+	Strict bool
 }
 
 // pairing is a port of the leading end and one of the other, by their places in the offers.
