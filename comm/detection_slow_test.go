@@ -42,9 +42,7 @@ func TestPromisedPatience(t *testing.T) {
 func TestPromisedTimeForACutOffRendezvousHost(t *testing.T) {
 	l := newLab(t, 4)
 	ranks := l.startRanks("for ever", 1, rendezvous)
-	for _, p := range ranks {
-		p.awaitOutput("running")
-	}
+	awaitRunning(ranks...)
 	l.on("ip link set port0 nomaster; sleep 3; ip link set port0 master switch; sleep 10", l.Switch)
 	if said := ranks[1].String(); strings.Contains(said, "blames") {
 		t.Fatalf("an outage of 3 s has ended the job: %s", said)

@@ -33,7 +33,9 @@ func (p *Plane) CloseWith(calls uint64, parting []byte) error {
 		if p.server != nil {
 			p.server.stop()
 		}
-		p.workers.Wait()
+		if p.workers.Wait(); p.unstake != nil {
+			p.unstake()
+		}
 	})
 	return nil
 }

@@ -172,8 +172,7 @@ func (in *introducer) admit(g *guest) (*pb.Reply, error) {
 	case in.outcome != nil:
 		return nil, status.Error(codes.Unavailable, "this rendezvous is over")
 	case seated && in.guests[a.GetRank()] != nil:
-		return refuse("rank %d is already claimed by another process: start each rank once, "+
-			"and give each job its own address or GOCCL_TOKEN", a.GetRank())
+		return refuse("%s", claimedText(a.GetRank(), "another process"))
 	case !seated && in.disagreement(a) != "":
 		return refuse("%s", in.disagreement(a))
 	case !seated || a.GetVersion() == wireVersion && !validMember(a.GetMember()):

@@ -29,7 +29,7 @@ const (
 // rank dies or disagrees about the job, the error is a Cause.
 //
 // ctx governs only the joining. Secret and Address are free for another Join as soon
-// as this one returns.
+// as this one returns, but no other process can take a rank until its plane has closed.
 func Join(ctx context.Context, cfg Config) (*Plane, error) {
 	cfg, err := cfg.checked()
 	if err != nil {
@@ -57,6 +57,10 @@ func (p *Plane) join(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	again, err := p.stake(ctx)
+	if err != nil {
+		return err
+	}
 	var (
 		roster *pb.Roster
 		host   *introducer
@@ -66,9 +70,19 @@ func (p *Plane) join(ctx context.Context) error {
 			return err
 		}
 		defer host.close()
-		roster, err = host.wait(ctx)
+	}
+	meet := func(ctx context.Context) (err error) {
+		if host != nil {
+			roster, err = host.wait(ctx)
+		} else {
+			roster, err = p.visitRendezvous(ctx, me)
+		}
+		return err
+	}
+	if again || p.cfg.confined() {
+		err = meet(ctx)
 	} else {
-		roster, err = p.visitRendezvous(ctx, me)
+		err = p.unlessClaimed(ctx, me.GetName(), meet)
 	}
 	if err != nil {
 		return err
@@ -83,7 +97,8 @@ func (p *Plane) join(ctx context.Context) error {
 // listen starts the overlay server and writes its addresses into me. It returns the
 // listener for other hosts, unless the job is known to have none.
 func (p *Plane) listen(ctx context.Context, me *pb.Member) (net.Listener, error) {
-	p.server = newServer(p.dialer.keys, me.GetName(), p.cfg.Silence, statusName)
+	p.server = newServer(p.dialer.keys, me.GetName(), p.cfg.Silence, statusName, claimsName)
+	pb.RegisterRendezvousServer(p.server.grpc, claimsServer{p: p})
 	pb.RegisterOverlayServer(p.server.grpc, overlayServer{p: p})
 	inside, err := new(net.ListenConfig).Listen(ctx, "unix", socketName(me.GetName()))
 	if err != nil {
@@ -97,7 +112,7 @@ func (p *Plane) listen(ctx context.Context, me *pb.Member) (net.Listener, error)
 	if me.Addrs, err = p.cfg.outsideAddrs(); err != nil {
 		return nil, err
 	}
-	outside, err := p.cfg.Sockets.Ports.Listen(ctx, "", p.cfg.meetingPort())
+	outside, err := p.listenOutside(ctx)
 	if err != nil {
 		return nil, err
 	}

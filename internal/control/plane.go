@@ -32,6 +32,7 @@ type Plane struct {
 	expel    context.CancelCauseFunc
 	workers  sync.WaitGroup
 	stopOnce sync.Once
+	unstake  func() // nil unless the rank is claimed
 
 	introduced chan struct{} // closed once roster is set
 	roster     *pb.Roster    // read-only
