@@ -85,12 +85,13 @@ func (c *Comm) planDevice(o *engine.DeviceOptions, gpus []planner.GPU, wiring pl
 		agreed.Offer.Blocks = max(engine.GuestLanes, agreed.Offer.Blocks)
 		job, o.Heap = job.Within(agreed.Offer), &f.heap
 	}
-	if o.Lanes = job.Lanes(gpus); o.Lanes == 0 {
+	if o.Lanes = job.Lanes(gpus); o.Lanes <= 0 {
 		return errors.New("more ranks share a GPU than it can run kernels for at once")
 	}
 	chooser := planner.ForDevice(job, gpus, wiring)
 	// A send and a receive each need a block.
 	o.Lanes, o.Transfers = max(2, o.Lanes), chooser.Transfer(1, 1).Option.Geometry
+	o.Fallback = engine.Fallback{Size: chooser.Fallback, Take: f.takeHost, GiveBack: func(bytes int) { f.giveBack(planner.Allowance{Host: bytes}) }}
 	share := chooser.Footprint()
 	share.Device += engine.SharedSlabBytes
 	switch {

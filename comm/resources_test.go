@@ -19,21 +19,27 @@ import (
 // holdings is what the process has of things that the collector does not free.
 type holdings struct{ descriptors, sharedBytes, deviceBytes int }
 
+// sharedBytes returns the shared memory that the process maps. Both ends of a link map each inbox.
+func sharedBytes() (bytes int, _ error) {
+	maps, err := os.ReadFile("/proc/self/maps")
+	for line := range strings.Lines(string(maps)) {
+		var from, to int
+		if _, err := fmt.Sscanf(line, "%x-%x", &from, &to); err == nil && strings.Contains(line, "memfd:goccl ") {
+			bytes += to - from
+		}
+	}
+	return bytes, err
+}
+
 // held counts device memory on the emulator only: a real GPU has other users.
 func held(t *testing.T, device bool) (h holdings) {
 	t.Helper()
 	files, err := os.ReadDir("/proc/self/fd")
-	maps, mapsErr := os.ReadFile("/proc/self/maps")
+	shared, mapsErr := sharedBytes()
 	if err = errors.Join(err, mapsErr); err != nil {
 		t.Fatal(err)
 	}
-	h.descriptors = len(files)
-	for line := range strings.Lines(string(maps)) {
-		var from, to int
-		if _, err := fmt.Sscanf(line, "%x-%x", &from, &to); err == nil && strings.Contains(line, "memfd:goccl ") {
-			h.sharedBytes += to - from
-		}
-	}
+	h.descriptors, h.sharedBytes = len(files), shared
 	if device && cudatest.Require(t) {
 		gpu, err := cuda.Open(0)
 		if err != nil {

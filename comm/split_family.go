@@ -126,6 +126,21 @@ func (f *family) take(share planner.Allowance) {
 	_ = f.change(0, share) // a spare link that does not close cleanly is gone all the same
 }
 
+// takeHost takes host scratch beyond a member's share, if there is so much left.
+func (f *family) takeHost(bytes int) bool {
+	f.mu.Lock()
+	room := f.total.Host - f.taken.Host
+	if !f.divided.Load() { // the first member has not counted its own
+		room -= planner.HostScratchBytes()
+	}
+	if bytes <= room {
+		f.taken.Host += bytes
+	}
+	f.mu.Unlock()
+	f.take(planner.Allowance{}) // spare links give way
+	return bytes <= room
+}
+
 func (f *family) add() {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -13,20 +13,21 @@ import (
 	"github.com/goccl/goccl/comm"
 )
 
-// splitKey has the trial play in a communicator that was split off.
 const splitKey = "split"
+
+// maybeSplit returns a scenario that plays, with splitKey, in a communicator that was split off.
+func maybeSplit(name string, play func(*rank) error) string {
+	return scenario(name, func(r *rank) error {
+		if r.Env[splitKey] == "" {
+			return play(r)
+		}
+		return r.within(0, r.Rank(), play)
+	})
+}
 
 // inUnison has all ranks do something at one instant, and print the error that they then get.
 func inUnison(name string, do func(r *rank, cancel func()) error) string {
-	return scenario(name, func(r *rank) error {
-		if r.Env[splitKey] != "" {
-			sub, err := r.Split(r.ctx, 0, r.Rank())
-			if err != nil {
-				return err
-			}
-			defer sub.Close()
-			r = &rank{sub, r.job, r.ctx}
-		}
+	return maybeSplit(name, func(r *rank) error {
 		now := []int64{time.Now().UnixNano()}
 		if err := r.AllReduce(r.ctx, comm.Slice(now), comm.Slice(now), comm.Max); err != nil {
 			return err

@@ -14,6 +14,7 @@ import (
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/internal/printable"
 )
 
 // ErrNotApplicable is wrapped by a transport that the pair's hints rule out.
@@ -76,7 +77,7 @@ func (c *Chooser) Host(ctx context.Context, p *Pair, slotBytes int) (Link, confi
 // Device returns a proven link for device memory.
 func (c *Chooser) Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*DeviceLink, config.Transports, error) {
 	return choose(ctx, c, p, "device", func(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
-		link, err := t.Device(ctx, p, spec)
+		link, err := spec.dial(ctx, t, p)
 		// A relay has proven its own way, with a pattern in both directions. What is left
 		// is one GPU's own memory or the host's, where a copy crosses to no other device.
 		if err == nil && link.Wake == nil && !link.Proven {
@@ -101,7 +102,7 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 	for _, t := range c.Transports {
 		ban := c.whyNot(t)
 		if ban == "" {
-			ban = theirs.Bans[t.Kind()]
+			ban = printable.Text(theirs.Bans[t.Kind()])
 		}
 		if ban != "" {
 			reasons = append(reasons, fmt.Sprintf("%v: ruled out by %s", t.Kind(), ban))
@@ -129,7 +130,8 @@ func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string
 		memory, p.Rank, p.Peer, strings.Join(reasons, "; "))
 }
 
-func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", ", ") }
+// oneLine also disarms what a peer has put in the error.
+func oneLine(err error) string { return printable.Text(strings.ReplaceAll(err.Error(), "\n", ", ")) }
 
 func (c *Chooser) whyNot(t Transport) string {
 	why := c.Config.WhyNot(t.Kind())

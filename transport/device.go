@@ -27,10 +27,19 @@ type DeviceSpec struct {
 	Node hostmem.Node
 	// Distant, if set, says why a peer's GPU is too far for p2p, or "". Both ends agree.
 	Distant func(peer int) string
+	// Dial, if set, stands in for Transport.Device, to which it may give fewer lanes. Both ends agree.
+	Dial func(ctx context.Context, t Transport, p *Pair, spec DeviceSpec) (*DeviceLink, error)
 	// Busy reports whether a kernel may yet use the link.
 	Busy func() bool
 	// Broken reports a failure of the link while no call is at hand to take it.
 	Broken func(peer int, err error)
+}
+
+func (s *DeviceSpec) dial(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
+	if s.Dial != nil {
+		return s.Dial(ctx, t, p, *s)
+	}
+	return t.Device(ctx, p, s)
 }
 
 // DeviceLink is two inboxes that a kernel can address: its own, and the peer's

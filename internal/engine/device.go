@@ -41,6 +41,7 @@ type DeviceOptions struct {
 	Broken func(error)
 	// Transfers is the geometry of the links for transfers.
 	Transfers gpu.Geometry
+	Fallback  Fallback
 	// Heap is set if the rank has other communicators.
 	Heap *devmem.Heap
 	// Lobby is set if the engine has no thread blocks of its own.

@@ -41,6 +41,8 @@ type DeviceRoute struct {
 	// The rows of the link table that its kernels see.
 	set            *linkSet
 	firstRow, rows int
+	// width is the lanes that all its links have, on every rank.
+	width int
 	// capturable is agreed among the ranks that use the route.
 	capturable bool
 	// The fields that no call changes, for each protocol.
@@ -76,6 +78,9 @@ func (d *Device) Route(ctx context.Context, p *plan.Plan, g gpu.Geometry, maxPee
 	if err := d.assemble(r, p.FitsOneRound()); err != nil {
 		return nil, err
 	}
+	if err := d.agreeOnWidth(ctx, r, barrier); err != nil {
+		return nil, err
+	}
 	relayed, err := barrier(ctx, len(r.relays) > 0)
 	r.capturable = !relayed
 	return r, err
@@ -100,7 +105,7 @@ func (d *Device) newLinkSet(g gpu.Geometry, maxLinks int) (*linkSet, error) {
 	d.onClose(arena.Close)
 	return &linkSet{table: table, byID: map[int]*deviceLink{}, spec: transport.DeviceSpec{
 		Device: d.GPU.Device, Stream: d.setUp, Geometry: g, Arena: arena, Gated: d.Gated, Busy: d.busy, Node: d.Node, Distant: d.Distant,
-		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) }, Transfer: d.GPU.functions[gpu.TransferKernel],
+		Broken: func(peer int, err error) { d.Broken(&LinkError{peer, err}) }, Dial: d.Fallback.dial, Transfer: d.GPU.functions[gpu.TransferKernel],
 	}}, nil
 }
 

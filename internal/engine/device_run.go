@@ -41,6 +41,9 @@ type Memory struct {
 // Prepare binds a call to a route. Each channel gets the given number of
 // lanes, whose messages are in lines or in bulk.
 func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCall {
+	if fitting := d.fit(r, lanes); fitting < lanes { // lines take no more rounds than were planned
+		lanes, lines = fitting, false
+	}
 	a, threads := r.bulk, gpu.Threads
 	if lines {
 		// A thread takes 8 bytes, and idle warps only slow the barriers.

@@ -108,7 +108,7 @@ func (d *Device) newLines(ctx context.Context, peer int) (_ *[2]deviceLine, err 
 	for direction, link := range links {
 		line := &lines[direction]
 		line.turn = 2*((distances[direction]+d.Size)%d.Size) + 1 - direction
-		line.plan, line.set = plans[direction], set
+		line.plan, line.set, line.width = plans[direction], set, d.Transfers.Lanes
 		if link != nil {
 			if line.numbered = link.Flags&gpu.NIC != 0; line.numbered {
 				line.plan = pushPlan(direction, peer)
@@ -117,6 +117,7 @@ func (d *Device) newLines(ctx context.Context, peer int) (_ *[2]deviceLine, err 
 				return nil, err
 			}
 			line.links, line.firstRow, line.rows = map[int]*deviceLink{peer: link}, link.index, 1
+			line.width = d.Fallback.lanes(d.Transfers, hostCopies(link.Transport))
 		}
 		if err := d.assemble(&line.DeviceRoute, false); err != nil {
 			return nil, err
@@ -140,6 +141,7 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 			x.line.lanes, x.line.rounds = 0, 0
 			t.active, t.relays = append(t.active, x.line), append(t.relays, x.line.relays...)
 		}
+		x.Lanes = d.fit(&x.line.DeviceRoute, x.Lanes)
 		x.call = d.Prepare(&x.line.DeviceRoute, x.Call, x.Lanes, false)
 		// The next transfer starts at the first gate again, which takes a round to reopen.
 		x.firstRound, x.line.rounds = x.line.rounds, x.line.rounds+int(x.call.args.Rounds)+1
