@@ -138,6 +138,11 @@ func (c *Comm) restartDevice(ctx context.Context, cards []splitCard) error {
 // does not talk through c, and its failure is not c's.
 func (c *Comm) derive(ctx context.Context, own *scope.Scope, ranks []int, cards []splitCard, onDevice bool) (*Comm, error) {
 	job, err := c.job.Subset(ranks)
+	for _, rank := range ranks {
+		if cards[rank].Rank != c.plane.JobRank(rank) {
+			err = fmt.Errorf("goccl: Split: rank %d has sent another's address", rank)
+		}
+	}
 	if err != nil {
 		c.family.withdraw(cards[c.rank].bid)
 		return nil, errors.Join(err, own.Close(0))

@@ -226,6 +226,12 @@ func (c *Comm) agree(ctx context.Context, view planner.View) (planner.Wiring, er
 	wiring := make(planner.Wiring, len(c.job.Hosts))
 	for host, ranks := range c.job.Hosts {
 		wiring[host] = byKind[string(kinds[ranks[0]])]
+		if alike := host > 0 && wiring[host] == wiring[host-1] && len(ranks) == len(c.job.Hosts[host-1]); alike {
+			continue
+		}
+		if err := wiring[host].Check(c.job, host); err != nil {
+			return nil, fmt.Errorf("the topology of rank %d's host: %w", ranks[0], err)
+		}
 	}
 	return wiring, nil
 }

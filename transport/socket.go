@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/goccl/goccl/internal/config"
 )
 
 // invitation is how the leading end can be reached, and what it asks for.
@@ -141,6 +143,9 @@ func (p *Pair) dial(ctx context.Context, network string) (*Bundle, error) {
 	inv, err := hear[invitation](ctx, p)
 	if err != nil {
 		return nil, err
+	}
+	if inv.Sockets < 0 || inv.Sockets > config.MaxSockets {
+		return nil, fmt.Errorf("rank %d asks for %d sockets", p.Peer, inv.Sockets)
 	}
 	first, err := inv.race(ctx, network)
 	if err != nil {

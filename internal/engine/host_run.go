@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/kernels"
@@ -122,6 +123,13 @@ func (r *HostRoute) runChannel(c *HostCall, channel *hostChannel) error {
 // direct reports whether an operand is memory at hand and not a message.
 func (o *hostOperand) direct() bool { return *o.buffer != nil }
 
+// holds reports whether a peer has lent enough for a chunk of a direct operand.
+func (o *hostOperand) holds(c *HostCall, chunk, bytes int) bool {
+	return o.peer == nil || c.Shape.Offset(o.block, chunk)*c.size+bytes <= len(*o.buffer)
+}
+
+var errShortLoan = errors.New("the peer has lent a buffer that is too short for the call")
+
 // memory returns a chunk of a direct operand.
 func (o *hostOperand) memory(c *HostCall, chunk, bytes int) []byte {
 	offset := c.Shape.Offset(o.block, chunk) * c.size
@@ -157,6 +165,9 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 	for i := range s.dsts {
 		o := &s.dsts[i]
 		if o.direct() {
+			if !o.holds(c, chunk, bytes) {
+				return &LinkError{o.peer.Peer, errShortLoan}
+			}
 			if dsts[i] = o.memory(c, chunk, bytes); r.stream && streamed == i {
 				streamed++
 			}
@@ -176,6 +187,9 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 			bytes = n * c.wideSize
 		}
 		if o.direct() {
+			if !o.holds(c, chunk, bytes) {
+				return &LinkError{o.peer.Peer, errShortLoan}
+			}
 			srcs[i] = o.memory(c, chunk, bytes)
 			continue
 		}

@@ -171,8 +171,12 @@ func (s *sharer) answered(note *transport.Note) {
 	defer s.mu.Unlock()
 	id := note[1]
 	if e := s.exports[id]; e != nil && note[0] == noteMapped {
-		e.address = cuda.Ptr(note[2])
-		close(e.mapped)
+		select {
+		case <-e.mapped: // the first answer stands
+		default:
+			e.address = cuda.Ptr(note[2])
+			close(e.mapped)
+		}
 	}
 	if e := s.leaving[id]; e != nil && note[0] == noteUnmapped {
 		delete(s.leaving, id)

@@ -89,7 +89,7 @@ func (l *hostLink) borrow(i int, place []byte) ([]byte, error) {
 	if offset > uint64(len(recent.data)) || n > uint64(len(recent.data))-offset {
 		return nil, errors.New("the peer offered memory outside its allocation")
 	}
-	return recent.data[offset:][:n], nil
+	return recent.data[offset:][:n:n], nil
 }
 
 // mapNext maps the region whose file waits on the socket.

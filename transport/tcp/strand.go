@@ -71,8 +71,16 @@ func (s *strand) add(w mirror.Write, offset, bytes int) {
 }
 
 func (s *strand) read(peerLeft *atomic.Bool) error {
+	if err := s.receive(bufio.NewReader(s.conn)); err != nil {
+		return err
+	}
+	peerLeft.Store(true)
+	return s.conn.CloseWrite()
+}
+
+// receive applies frames until the peer's goodbye.
+func (s *strand) receive(reader *bufio.Reader) error {
 	g := s.geometry
-	reader := bufio.NewReader(s.conn)
 	var frame [frameBytes]byte
 	lines := make([]byte, g.LineBytes)
 	for {
@@ -87,8 +95,7 @@ func (s *strand) read(peerLeft *atomic.Bool) error {
 			Value: binary.LittleEndian.Uint64(frame[8:]), Length: binary.LittleEndian.Uint64(frame[16:]),
 		}
 		if w.Kind == frameGoodbye {
-			peerLeft.Store(true)
-			return s.conn.CloseWrite()
+			return nil
 		}
 		offset, bytes, err := w.Payload(g)
 		if err != nil {

@@ -203,7 +203,7 @@ func (q *Queue) Peek(tag uint64, n int) ([]byte, error) {
 func (q *Queue) Release() {
 	q.received, q.in.end = q.received+1, q.in.nextEnd
 	if buffer := q.in.slot(q.received).buffer; buffer != 0 && q.held < roving {
-		q.holding[q.held] = buffer
+		q.holding[q.held] = 1 + (buffer-1)%roving
 		q.held++
 	}
 	spin.Publish(&q.in.consumed, q.received)
