@@ -81,8 +81,8 @@ func (c *Comm) Recv(ctx context.Context, dst Buffer, peer int) error {
 // on CUDA streams.
 func (c *Comm) Barrier(ctx context.Context) error { return c.do(ctx, &Call{kind: kindBarrier}) }
 
-// Group does calls that start together, and returns when all have ended. None
-// may write what another reads or writes.
+// Group does calls that start together, and returns when all have ended. It
+// refuses them if one writes what another reads or writes.
 //
 // Its sends and receives go first, side by side, so that no order of them
 // deadlocks. Its collectives follow in order; small AllReduces of one type and

@@ -20,14 +20,14 @@ func linkTotals(c comm.Counters) (v volume) {
 var countedCalls = scenario("counted calls", func(r *rank) error {
 	const count, bytes = 1000, 4000
 	var last comm.Counters
-	err := r.with(2*bytes, func(w *workspace) error {
+	err := r.with(3*bytes, func(w *workspace) error {
 		part, whole := w.ordinary.buffer(r.Rank()*bytes, count, comm.TypeInt32), w.ordinary.buffer(0, 2*count, comm.TypeInt32)
-		reduce, q := comm.AllReduce(part, part, comm.Max), r.queue(w)
+		apart, q := w.ordinary.buffer(2*bytes, count, comm.TypeInt32), r.queue(w)
 		if err := r.AllReduce(r.ctx, whole, part, comm.Sum); !errors.Is(err, comm.ErrArgument) {
 			return fmt.Errorf("unequal buffers gave %w", err)
 		}
-		err := errors.Join(r.AllReduce(r.ctx, part, part, comm.Max), r.Group(r.ctx, reduce, comm.AllGather(whole, part)),
-			q.Enqueue(r.ctx, reduce), q.Wait(r.ctx))
+		err := errors.Join(r.AllReduce(r.ctx, part, part, comm.Max), r.Group(r.ctx, comm.AllReduce(apart, apart, comm.Max), comm.AllGather(whole, part)),
+			q.Enqueue(r.ctx, comm.AllReduce(part, part, comm.Max)), q.Wait(r.ctx))
 		if err != nil {
 			return err
 		}

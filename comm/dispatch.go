@@ -8,9 +8,10 @@ import (
 
 // batch is calls that have been vetted. It is kept from call to call for its memory.
 type batch struct {
-	calls []Call
-	sigs  []signature
-	parts [3]Buffer
+	calls     []Call
+	sigs      []signature
+	parts     [3]Buffer
+	footprint footprint
 }
 
 func (b *batch) forget() {
@@ -80,7 +81,10 @@ func (c *Comm) vetGroup(b *batch, calls []Call) error {
 			return err
 		}
 	}
-	return c.pairOwnTransfers(b)
+	if err := c.pairOwnTransfers(b); err != nil {
+		return err
+	}
+	return b.footprint.check(b.calls, c.rank)
 }
 
 // pairOwnTransfers turns each Send to this rank, and its Recv, into one Recv

@@ -25,11 +25,11 @@ type Registration struct {
 // exported as a file descriptor. Any other buffer is accepted, and staged. So is
 // all memory between processes that share a GPU without MPS.
 func Register(c *Comm, b Buffer) (*Registration, error) {
-	if err := c.checkAlloc(b.count); err != nil {
+	if err := c.checkAlloc(0); err != nil {
 		return nil, err
 	}
-	if !b.Type().Valid() {
-		return nil, refuse(fmt.Sprintf("the buffer's element %v is unknown", b.Type()))
+	if !b.valid() {
+		return nil, refuse("Register: the buffer " + b.whyInvalid())
 	}
 	r := new(Registration)
 	if !b.OnDevice() || b.count == 0 {

@@ -254,7 +254,7 @@ var registersAnything = scenario("registers anything", func(r *rank) error {
 			"allocation ends": w.ordinary.buffer(0, 1<<30, comm.TypeInt8),
 			"not CUDA memory": comm.Device(uintptr(4096), 1, comm.TypeInt8),
 			"count of -1":     w.ordinary.buffer(0, -1, comm.TypeInt8),
-			"unknown":         {},
+			"zero Buffer":     {},
 		} {
 			if _, got := comm.Register(r.Comm, b); !errors.Is(got, comm.ErrArgument) || !strings.Contains(got.Error(), why) {
 				err = errors.Join(err, fmt.Errorf("want %q, got: %w", why, got))

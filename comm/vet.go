@@ -21,6 +21,9 @@ func (c *Comm) vet(k *Call, sig *signature) error {
 	return nil
 }
 
+// neverInPlace is an offset at which no buffer starts within another.
+const neverInPlace = -1 << 62
+
 // overlap reports whether two buffers share memory, other than with part
 // starting inPlace bytes into whole.
 func overlap(whole, part *Buffer, inPlace int) bool {
@@ -82,7 +85,6 @@ func whyUnsupported(t DataType, op Op) string {
 
 // whyMisshapen checks the lengths of valid buffers, and how they overlap.
 func (c *Comm) whyMisshapen(k *Call, sig *signature, both bool) string {
-	const never = -1 << 62
 	whole, part, wholeName, partName := &k.dst, &k.src, "dst", "src"
 	if k.kind == kindReduceScatter || k.kind == kindReduceScatterV || k.kind == kindScatter {
 		whole, part, wholeName, partName = part, whole, partName, wholeName
@@ -106,13 +108,13 @@ func (c *Comm) whyMisshapen(k *Call, sig *signature, both bool) string {
 		if why := c.whyUnexchangeable(k); why != "" {
 			return why
 		}
-		total, inPlace = 0, never
+		total, inPlace = 0, neverInPlace
 	default:
 		if both && k.dst.count != k.src.count {
 			return fmt.Sprintf("dst has length %d but src has length %d", k.dst.count, k.src.count)
 		}
 		if k.kind == kindAllToAll {
-			if inPlace = never; total%c.size != 0 {
+			if inPlace = neverInPlace; total%c.size != 0 {
 				return fmt.Sprintf("dst and src have length %d, which %d ranks cannot share equally", total, c.size)
 			}
 		}
@@ -120,9 +122,9 @@ func (c *Comm) whyMisshapen(k *Call, sig *signature, both bool) string {
 	sig.Count = int64(total)
 	switch {
 	case !both:
-	case inPlace == never && overlap(whole, part, never):
+	case inPlace == neverInPlace && overlap(whole, part, neverInPlace):
 		return "dst and src overlap; it cannot be done in place"
-	case inPlace != never && overlap(whole, part, inPlace*sig.Type.Size()):
+	case inPlace != neverInPlace && overlap(whole, part, inPlace*sig.Type.Size()):
 		return fmt.Sprintf("dst and src overlap in part; in place, %s starts at element %d of %s", partName, inPlace, wholeName)
 	}
 	return ""
