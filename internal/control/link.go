@@ -204,13 +204,8 @@ func (p *Plane) linkEnded(l *link, err error) {
 	defer p.mu.Unlock()
 	delete(p.links, l)
 	l.returnParcels()
-	if p.standing[l.peer] == present || p.standing[l.peer] == missing {
-		if isRefusal(err) {
-			p.refused[l.peer] = true
-		}
-		if l.heard || isRefusal(err) || isHangUp(err) {
-			p.severed[l.peer] = true
-		}
+	if l.heard || isRefusal(err) || isHangUp(err) {
+		p.severLocked(l.peer)
 	}
 	const broke = "its connection broke"
 	switch {
@@ -221,5 +216,6 @@ func (p *Plane) linkEnded(l *link, err error) {
 	default:
 		p.doubtLocked(l.peer, broke)
 	}
+	p.confirmExitLocked(l.peer)
 	p.changedLocked()
 }

@@ -64,6 +64,29 @@ func (p *Plane) HasExited(ctx context.Context, rank int) bool {
 	}
 }
 
+// severLocked notes that a rank's host has ended or refused a connection.
+func (p *Plane) severLocked(rank int) {
+	if !p.standing[rank].departed() {
+		p.severed[rank] = true
+	}
+}
+
+// confirmExitLocked asks after a missing rank. Whether it died or left takes the longer to
+// settle the larger the job is, and survivors need only know that it is gone.
+func (p *Plane) confirmExitLocked(rank int) {
+	if p.standing[rank] != missing || !p.severed[rank] || p.refused[rank] || p.closing {
+		return
+	}
+	p.workers.Go(func() {
+		if p.HasExited(p.alive, rank) {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.refused[rank] = true
+			p.changedLocked()
+		}
+	})
+}
+
 // isRefusal judges a dial by the best address alone, at which the rank met rank 0. The
 // others, such as a docker0's, may lead to another host, which refuses whatever its fate.
 func isRefusal(err error) bool {
@@ -103,7 +126,7 @@ func (p *Plane) Expelled() (Cause, bool) {
 
 // accusationLocked is the news that this rank has found another lost.
 func (p *Plane) accusationLocked(rank int, text string) *pb.Departure {
-	text = printable(fmt.Sprintf("%s (seen from rank %d)", text, p.cfg.Rank))
+	text = printable(fmt.Sprintf("%s (seen from the job's rank %d)", text, p.cfg.Rank))
 	return &pb.Departure{Rank: int64(rank), Lost: true, Severed: p.severed[rank], Text: text}
 }
 

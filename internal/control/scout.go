@@ -21,8 +21,9 @@ const (
 	doomedBeats = beatsPerSilence - 1
 )
 
-// How many scouts set out in the first beat, and in each later one.
-const firstScouts, laterScouts = 16, 256
+// The scouts that set out in one beat grow fourfold between these. Each costs a handshake,
+// which a job that is merely overloaded can ill afford.
+const fewestScouts, mostScouts = 4, 256
 
 // scout is an attempt to reach a rank. It is guarded by Plane.mu.
 type scout struct {
@@ -50,10 +51,7 @@ func (p *Plane) scoutLocked() {
 
 // dispatchScoutsLocked returns how many places round the ring are this rank's to look into.
 func (p *Plane) dispatchScoutsLocked() (reach int) {
-	room, missed := firstScouts, 0
-	if len(p.scouts) > 0 {
-		room = laterScouts
-	}
+	room, missed := min(fewestScouts+3*len(p.scouts), mostScouts), 0
 	for places := 1; places < p.cfg.Size && room > 0; places++ {
 		rank := p.after(places)
 		switch l, s := p.dialled[rank], p.scouts[rank]; {
@@ -61,13 +59,15 @@ func (p *Plane) dispatchScoutsLocked() (reach int) {
 			continue
 		case l != nil && l.missed < quietBeats && (l.heard || s == nil):
 			return reach
+		case l != nil && !l.heard && len(p.departures) == 0: // the job is still starting
+			return reach
 		case s != nil && s.answered:
 			return places
 		case s != nil:
 			missed = max(missed, s.missed+1)
 		case l != nil:
 			missed = max(missed, l.missed)
-		case missed == 0: // a link is about to be made
+		case missed == 0 || p.recentPauseLocked() > 0: // a link is about to be made, or this rank is in no position to judge
 			return reach
 		default:
 			p.sendScoutLocked(rank, min(missed, inheritedBeats)-1)
@@ -89,8 +89,8 @@ func (p *Plane) sendScoutLocked(rank, missed int) {
 				c.close()
 			}
 			p.mu.Lock()
-			if s.answered = err == nil; isRefusal(err) && !p.standing[rank].departed() {
-				p.severed[rank] = true
+			if s.answered = err == nil; isRefusal(err) {
+				p.severLocked(rank)
 			}
 			p.mu.Unlock()
 			if err == nil || !sleep(ctx, p.cfg.beat()) {
