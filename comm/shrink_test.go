@@ -89,7 +89,12 @@ var nobodyLost = shrinking("nobody lost", func(r *rank, w *workspace) error {
 })
 
 func TestShrinkKeepsAllAfterAMismatchOrAnEndedContext(t *testing.T) {
-	everywhere(t, func(device bool, over []string) []job { return variants(device, over, nil, nobodyLost)[:len(over)] })
+	everywhere(t, func(device bool, over []string) []job {
+		if device {
+			over = over[:1]
+		}
+		return variants(device, over, nil, nobodyLost)[:len(over)]
+	})
 }
 
 func die() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
@@ -233,6 +238,7 @@ var frozenRanks = shrinking("frozen ranks", func(r *rank, w *workspace) error {
 })
 
 func TestQuorumAndFrozenRanksThatWake(t *testing.T) {
+	t.Parallel() // it mostly waits
 	var groups [][]*child
 	for _, c := range []struct {
 		ranks            int

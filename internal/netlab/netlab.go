@@ -28,6 +28,8 @@ var ErrUnavailable = errors.New("needs nsenter, ip and the right to make namespa
 const (
 	// MaxHosts is the most hosts in a lab.
 	MaxHosts = 99
+	// On is a program inside the lab that becomes a command on a host: On HOST PROGRAM ARGUMENT...
+	On = "/run/lab/on"
 	// Shell is a program inside the lab that works like ssh: Shell HOST COMMAND...
 	Shell = "/run/lab/rsh"
 )
@@ -96,7 +98,7 @@ func (h *Host) Command(ctx context.Context, argv ...string) *exec.Cmd {
 		args = append(args, "--user", "--preserve-credentials")
 	}
 	if h.Name != "" {
-		args = append(args, "/run/lab/on", h.Name)
+		args = append(args, On, h.Name)
 	}
 	cmd := exec.CommandContext(ctx, "nsenter", append(args, argv...)...)
 	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
