@@ -64,7 +64,8 @@ type Plane struct {
 	leaving  bool // the departure is announced
 	relieved bool // a rank that stays has all of this rank's news
 
-	counts Counts
+	counts    Counts
+	roundTrip time.Duration // of recent envelopes, smoothed
 
 	sending int // Sends under way
 	peers   map[int]*peer

@@ -14,7 +14,7 @@ import (
 // frameBytes is where a frame stops taking mail, so that news need not wait for much.
 const frameBytes = 1 << 20
 
-// relayTime is how long the overlay may take over an envelope.
+// relayTime is how long an idle overlay may take over an envelope.
 func (p *Plane) relayTime() time.Duration {
 	return p.cfg.scaled(300*time.Millisecond, 8*time.Millisecond)
 }
@@ -39,25 +39,42 @@ func (p *Plane) relay(ctx context.Context, e *pb.Envelope) *pb.Receipt {
 	if int(e.GetTo()) == p.cfg.Rank {
 		return p.accept(e)
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.relayTime())
-	defer cancel()
-	receipt := &pb.Receipt{Undelivered: true}
-	outcome := make(chan *pb.Receipt, 1)
-	for {
+	for start := time.Now(); ; {
+		outcome, sent := make(chan *pb.Receipt, 1), time.Now()
 		p.mu.Lock()
-		p.passLocked(e, func(r *pb.Receipt) { outcome <- r })
+		p.passLocked(e, func(r *pb.Receipt) {
+			if outcome <- r; !r.GetUndelivered() {
+				p.roundTrip += (time.Since(sent) - p.roundTrip) / 4
+			}
+		})
 		whole := len(p.departures) == 0 && len(p.doubts) == 0
 		p.mu.Unlock()
-		select {
-		case receipt = <-outcome:
-		case <-ctx.Done():
-			return receipt
-		}
+		receipt := p.awaitReceipt(ctx, outcome, start)
 		// While no rank has gone, a relay that finds no way on is still joining.
-		if !receipt.GetUndelivered() || !whole || !sleep(ctx, p.relayTime()/64) {
+		if !receipt.GetUndelivered() || !whole || p.patienceLeft(start) <= 0 || !sleep(ctx, p.relayTime()/64) {
 			return receipt
 		}
 	}
+}
+
+// awaitReceipt gives up on a relay that is stuck, but not on one that is as slow as the rest:
+// a handshake for each envelope would slow an overloaded job further.
+func (p *Plane) awaitReceipt(ctx context.Context, outcome <-chan *pb.Receipt, start time.Time) *pb.Receipt {
+	for left := p.patienceLeft(start); left > 0 && ctx.Err() == nil; left = p.patienceLeft(start) {
+		select {
+		case receipt := <-outcome:
+			return receipt
+		case <-time.After(left):
+		case <-ctx.Done():
+		}
+	}
+	return &pb.Receipt{Undelivered: true}
+}
+
+func (p *Plane) patienceLeft(start time.Time) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.relayTime() + min(8*p.roundTrip, p.cfg.Silence/2) - time.Since(start)
 }
 
 // passLocked sends an envelope one hop on. Unless the plane shuts down, done runs once,
