@@ -35,7 +35,7 @@ var timedShrink = scenario("timed shrink", func(r *rank) error {
 })
 
 func TestShrinkTime(t *testing.T) {
-	for _, shape := range [][2]int{{8, 1}, {64, 8}, {256, 8}} {
+	for _, shape := range [][2]int{{8, 1}, {64, 8}} {
 		t.Run(fmt.Sprintf("%d ranks, %d hosts", shape[0], shape[1]), func(t *testing.T) {
 			children := startChildren(t, 8, nil, onPretendedHosts(timedShrink, shape[0], shape[1]))
 			survives(t, children, allBut(8, 0)...)

@@ -97,6 +97,28 @@ func TestShrinkKeepsAllAfterAMismatchOrAnEndedContext(t *testing.T) {
 	})
 }
 
+var registeredThenShrunk = scenario("registered, then shrunk", func(first *rank) error {
+	r := *first
+	err := r.with(lentRoom, func(w *workspace) error {
+		reg, err := r.register(w.ordinary.ptr, lentRoom)
+		if err = errors.Join(err, r.sumsAt(w, w.ordinary.ptr, true)); err != nil {
+			return err
+		}
+		_ = r.Barrier(r.ctx) // a slow rank may hear of the failure already
+		return r.steps(
+			func() error { return errors.Join(cancelAtZero(&r, w), r.shrinks(w, allBut(r.Size()))) },
+			func() error { return r.sumsAt(w, w.ordinary.ptr, true) },
+			reg.Deregister,
+			func() error { return r.sumsAt(w, w.ordinary.ptr, false) },
+		)
+	})
+	return errors.Join(err, r.Close())
+})
+
+func TestDeviceMemoryIsZeroCopyAfterShrink(t *testing.T) {
+	asProcesses(t, 2, emulatedMPS, lending(2, registeredThenShrunk)...)
+}
+
 func die() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
 
 // ranksOf reads a pseudo-setting's list of ranks.
