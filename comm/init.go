@@ -198,6 +198,9 @@ func unpack[T planner.Member | gpuCard | splitCard](cards [][]byte) ([]T, error)
 	return records, nil
 }
 
+// More links than this under way at once would only queue for the cores, until their set-up timed out.
+const mostDials, dialsPerCore = 64, 128
+
 // start takes the job that plans for host memory.
 func (c *Comm) start(forHost *planner.Job) {
 	self, neighbours := &c.job.Members[c.rank], 0
@@ -210,6 +213,7 @@ func (c *Comm) start(forHost *planner.Job) {
 	c.engines.Awaited.Store(int64(c.rank)) // or every rank that is still connecting would ask rank 0
 	c.engines.Name, c.engines.JobRank, c.engines.Spares = c.plane.Name(), c.plane.JobRank, &c.family.spares
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
+	c.engines.Dials = min(mostDials, int(dialsPerCore/max(1, c.job.Crowding(c.rank))))
 	c.engines.Chooser = &transport.Chooser{
 		Transports: []transport.Transport{p2p.New(c.config, c.log), shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
 	}

@@ -128,7 +128,7 @@ func closeAll(links []*deviceLink) error {
 
 func (d *Device) connect(ctx context.Context, set *linkSet, peers []int) error {
 	peers = slices.DeleteFunc(peers, func(peer int) bool { return set.byID[peer] != nil })
-	made, err := connectAll(ctx, peers, func(ctx context.Context, peer int) (*deviceLink, error) {
+	made, err := connectAll(ctx, d.Rank, peers, func(ctx context.Context, peer int) (*deviceLink, error) {
 		return d.dial(ctx, set, peer, fmt.Sprint(set.spec.Geometry))
 	})
 	made = slices.DeleteFunc(made, func(l *deviceLink) bool { return l == nil })

@@ -17,6 +17,7 @@ import (
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/ring"
 	"github.com/goccl/goccl/transport"
 )
 
@@ -27,6 +28,8 @@ type Rank struct {
 	// Pair describes the way to a peer, for the link that topic names.
 	Pair  func(peer int, topic string) *transport.Pair
 	Crowd spin.Crowd
+	// Dials is how many links of a plan are made at once.
+	Dials int
 	// Summon has a peer call its engine's Summoned, whatever else it is doing.
 	Summon func(ctx context.Context, peer int, device bool) error
 	// Gone reports whether a peer left so long ago that all it sent has arrived.
@@ -114,14 +117,18 @@ func (r *Rank) await(ctx context.Context, done func() (bool, error)) error {
 	}
 }
 
-// connectAll dials all peers at once: in any one order, ranks would wait for
-// each other in a chain. It returns the links that were made, also on failure.
-func connectAll[L any](ctx context.Context, peers []int, dial func(ctx context.Context, peer int) (*L, error)) ([]*L, error) {
+// connectAll dials many peers at once, or ranks would wait for each other in a chain. Both
+// ends give a pair the same turn, so the earliest that is left is always being dialled by
+// both. It returns the links that were made, in the order of peers, also on failure.
+func connectAll[L any](ctx context.Context, r *Rank, peers []int, dial func(ctx context.Context, peer int) (*L, error)) ([]*L, error) {
 	links := make([]*L, len(peers))
 	group, ctx := errgroup.WithContext(ctx)
-	for i, peer := range peers {
+	group.SetLimit(max(2, r.Dials))
+	order := ring.Identity(len(peers))
+	slices.SortFunc(order, func(a, b int) int { return (r.Self+peers[a])%r.Size - (r.Self+peers[b])%r.Size })
+	for _, i := range order {
 		group.Go(func() (err error) {
-			links[i], err = dial(ctx, peer)
+			links[i], err = dial(ctx, peers[i])
 			return err
 		})
 	}
