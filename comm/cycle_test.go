@@ -16,13 +16,9 @@ const beyondBuffers = 24 << 20
 // all must get an error with these parts.
 func deadlock(name string, calls func(r *rank, large, small comm.Buffer) []comm.Call, parts ...string) string {
 	return scenario(name, func(r *rank) error {
-		size := beyondBuffers
-		if r.Device {
-			size = bulky
-		}
-		return r.with(size, func(w *workspace) error {
+		return r.with(beyondBuffers, func(w *workspace) error {
 			m := w.pick(r.Seed%2 == 0)
-			large, small := m.buffer(0, size, comm.TypeInt8), m.buffer(0, eager, comm.TypeInt8)
+			large, small := m.buffer(0, beyondBuffers, comm.TypeInt8), m.buffer(0, eager, comm.TypeInt8)
 			err := r.AllReduce(r.ctx, small, small, comm.Max)
 			if err != nil {
 				return err

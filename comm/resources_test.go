@@ -1,6 +1,7 @@
 package comm_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -112,7 +113,9 @@ func heapBytes() int {
 
 // sweep reduces every size up to a rank's buffer, which stays allocated until the test ends.
 func sweep(t *testing.T, ranks, size int, device bool) (scratch holdings) {
-	ctx, comms := local(t, ranks)
+	_, comms := local(t, ranks)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute) // the emulator is slow
+	defer cancel()
 	buffers := make([]comm.Buffer, ranks)
 	together(t, comms, func(c *comm.Comm) (err error) {
 		if buffers[c.Rank()] = comm.BFloat16(make([]uint16, size/2)); device {
