@@ -15,6 +15,9 @@ var (
 	ErrArgument = errors.New("goccl: bad argument")
 	// ErrMismatch says that ranks disagreed about a call.
 	ErrMismatch = errors.New("goccl: ranks disagree")
+	// ErrOutsider says that the job has lost a rank that is not in this communicator,
+	// which came from [Comm.Split]. [Comm.Shrink] replaces it.
+	ErrOutsider = errors.New("goccl: the job has lost a rank of another communicator")
 	// ErrClosed says that this communicator is closed.
 	ErrClosed = errors.New("goccl: the communicator is closed")
 	// ErrBusy says that another goroutine is in a call of this communicator.
@@ -47,7 +50,7 @@ func (e remoteError) Unwrap() error { return e.kind }
 func errorOf(cause control.Cause) error {
 	remote := remoteError{text: cause.Text}
 	if cause.Rank == scope.Outsider {
-		return fmt.Errorf("goccl: %w", remote)
+		return fmt.Errorf("goccl: %w", remoteError{cause.Text, ErrOutsider})
 	}
 	switch cause.Reason {
 	case control.Mismatch:
