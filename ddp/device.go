@@ -10,6 +10,7 @@ import (
 
 	"github.com/goccl/goccl/comm"
 	"github.com/goccl/goccl/internal/cuda"
+	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/hostmem"
 )
 
@@ -118,11 +119,12 @@ func onGPU(err error) error {
 
 func (*deviceMemory) bucketBytes() int { return 25 << 20 }
 
-func (d *deviceMemory) alloc(c *comm.Comm, bytes int) (comm.Buffer, error) {
-	b, err := comm.AllocDevice(c, bytes, comm.TypeUint8)
+func (d *deviceMemory) alloc(_ *comm.Comm, bytes int) (comm.Buffer, error) {
+	region, err := devmem.Alloc(d.gpu, bytes) // the communicator may not know its GPU yet
 	if err != nil {
-		return b, err
+		return comm.Buffer{}, onGPU(err)
 	}
+	b := comm.Device(region.Ptr, bytes, comm.TypeUint8)
 	d.buffers = append(d.buffers, b)
 	return b, onGPU(d.gpu.FillAsync(cuda.Ptr(b.Pointer()), 0, bytes, d.caller))
 }

@@ -175,7 +175,7 @@ func (r *Replica) layOut(params []Param, o *options) error {
 			wireType = comm.TypeBFloat16
 		}
 		last := len(spans) - 1
-		if last < 0 || spans[last].t != wireType || a.bytes-spans[last].offset+p.Value.Len()*wireType.Size() > limit {
+		if last < 0 || spans[last].t != wireType || a.bytes-spans[last].offset >= limit {
 			spans, r.buckets, last = append(spans, part{offset: a.bytes, t: wireType}), append(r.buckets, bucket{}), last+1
 		}
 		t.Param, t.bucket = p, last

@@ -12,8 +12,8 @@ import (
 )
 
 func wantError(err, kind error, text string) error {
-	if !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
-		return fmt.Errorf("want %q and %q, got: %w", kind.Error(), text, err)
+	if err == nil || !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
+		return fmt.Errorf("want %w and %q, got: %w", kind, text, err)
 	}
 	return nil
 }

@@ -25,13 +25,13 @@ func WithState(buffers ...comm.Buffer) Option {
 
 // WithMirror is for a framework whose tensors move, or are out of reach. The values
 // and state given to New are then only a place for copies: fill copies the framework's
-// tensors there, and apply copies them back. They are called in New and after a lost
-// rank, never in a step, and must not call the Replica.
+// tensors there, and apply copies them back. In New and after a lost rank, the rank
+// that sends calls fill and the rest call apply. Neither may call the Replica.
 func WithMirror(fill, apply func() error) Option {
 	return func(o *options) { o.mirror = mirror{fill, apply} }
 }
 
-// WithBucketBytes limits a bucket, unless one gradient alone is larger. Smaller
+// WithBucketBytes is the size from which a bucket takes no further gradient. Smaller
 // ones start sooner, and cost more calls. 0 is the default: 1 MiB in host memory,
 // and 25 MiB on a GPU.
 func WithBucketBytes(bytes int) Option { return func(o *options) { o.bucketBytes = bytes } }

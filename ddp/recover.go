@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/goccl/goccl/comm"
 )
@@ -51,7 +50,7 @@ func (r *Replica) Recover(ctx context.Context, err error) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for err != nil {
-		if !r.isLoss(err) || r.closed || ctx == nil || ctx.Err() != nil {
+		if !isLoss(err) || r.closed || ctx == nil || ctx.Err() != nil {
 			if r.open {
 				r.note(err)
 			}
@@ -64,18 +63,18 @@ func (r *Replica) Recover(ctx context.Context, err error) error {
 		if failure := r.shrink(ctx); failure != nil {
 			return fmt.Errorf("%w; this rank cannot go on: %w", err, failure)
 		}
-		err = r.agree(ctx)
+		if r.comm.Rank() == 0 {
+			r.comm.Logger().Warn(fmt.Sprintf("training goes on with %d ranks", r.comm.Size()), "cause", err)
+		}
+		err = r.agree(ctx, r.sendStaged)
 		r.pass = pass{err: err}
 	}
 	return nil
 }
 
-// isLoss also knows the failure of a communicator from Split whose job has lost a rank elsewhere.
-func (r *Replica) isLoss(err error) bool {
-	if _, ok := errors.AsType[*comm.RankError](err); ok {
-		return true
-	}
-	return errors.Is(err, r.comm.Err()) && !errors.Is(err, comm.ErrMismatch) && !errors.Is(err, comm.ErrClosed)
+func isLoss(err error) bool {
+	_, named := errors.AsType[*comm.RankError](err)
+	return named || errors.Is(err, comm.ErrOutsider)
 }
 
 func (r *Replica) shrink(ctx context.Context) error {
@@ -89,50 +88,6 @@ func (r *Replica) shrink(ctx context.Context) error {
 	}
 	r.comm, r.ownsComm = rest, true
 	return nil
-}
-
-// agree changes nothing until the whole state has arrived. If its sender dies on the
-// way, every rank thus still holds the state of some step, and can be the next sender.
-func (r *Replica) agree(ctx context.Context) error {
-	all, err := r.gather(ctx, int64(r.finishes))
-	if err != nil {
-		return err
-	}
-	finishes := slices.Max(all)
-	if all, err = r.gather(ctx, int64(r.steps)); err != nil {
-		return err
-	}
-	steps := slices.Max(all)
-	root, size := slices.Index(all, steps), 0
-	for _, b := range r.state {
-		size += bytesOf(b)
-	}
-	staged := make([]byte, size)
-	each := func(do func(b comm.Buffer, part []byte) error) (err error) {
-		for i, rest := 0, staged; i < len(r.state) && err == nil; i++ {
-			n := bytesOf(r.state[i])
-			err, rest = do(r.state[i], rest[:n]), rest[n:]
-		}
-		return err
-	}
-	sends := root == r.comm.Rank()
-	if sends {
-		if err = r.mirror.fill(); err == nil {
-			err = each(r.memory.save)
-		}
-	}
-	if err == nil {
-		err = r.comm.Broadcast(ctx, comm.Slice(staged), root)
-	}
-	if err == nil && !sends {
-		if err = each(r.memory.restore); err == nil {
-			err = r.mirror.apply()
-		}
-	}
-	if err == nil {
-		r.steps, r.finishes = int(steps), int(finishes)
-	}
-	return err
 }
 
 // Finish follows the last step of a loop that does not use Run. It returns once every

@@ -170,7 +170,7 @@ func (d drama) train(ctx context.Context, world *comm.Comm, p place) (o outcome,
 		ddp.WithMirror(func() error { return pass(whenSending) }, func() error { return pass(whenReceived) })))
 	defer r.Close()
 	if d.Split {
-		_ = world.Barrier(ctx) // the death comes after New, and may end this
+		_ = world.Barrier(ctx) // the death comes after Split, and may end this
 	}
 
 	updates := 0
@@ -310,6 +310,9 @@ func randomDrama(seed uint64, onDevice bool) drama {
 		if n > 0 && random.IntN(2) == 0 {
 			fate = death{Point: whenSending + random.IntN(2)}
 		}
+		if n == 0 && rank > 0 && random.IntN(6) == 0 {
+			fate = death{Point: whenReceived, Step: -1} // in New
+		}
 		if random.IntN(4) > 0 {
 			fate.Delay = time.Duration(math.Pow(500, random.Float64()) * float64(10*time.Microsecond))
 		}
@@ -339,16 +342,47 @@ func killAtRandom(t *testing.T, onDevice bool, from, to uint64) {
 
 func TestRanksKilledAtRandom(t *testing.T) { killAtRandom(t, false, 0, 12) }
 
+func TestNewGoesOnWithoutAnyRankButTheFirst(t *testing.T) {
+	inBothMemories(t, func(t *testing.T, onDevice bool) {
+		for absent := range 2 {
+			onRanks(t, 3, func(ctx context.Context, c *comm.Comm) error {
+				if c.Rank() == absent {
+					return nil
+				}
+				p := newPlace(onDevice)
+				w := p.alloc(1, comm.TypeFloat32)
+				p.write(w, encode(w.Type(), []float64{float64(5 + c.Rank())}))
+				r, err := ddp.New(ctx, c, []ddp.Param{{Value: w}}, ddp.WithStream(uintptr(p.stream)))
+				defer r.Close()
+				if absent == 0 {
+					return wantError(err, err, "rank 0 was lost before")
+				} else if err != nil {
+					return err
+				}
+				if got := decode(w.Type(), p.read(w)); got[0] != 5 || r.Comm().Size() != 2 {
+					return fmt.Errorf("%v has %v", r.Comm(), got)
+				}
+				return r.Run(ctx, 1, func(int) error {
+					r.Begin(ctx, 1)
+					return r.Step(ctx, noUpdate)
+				})
+			})
+		}
+	})
+}
+
 func TestAFaultThatKeepsComingBackEndsTheRun(t *testing.T) {
 	onRanks(t, 2, func(ctx context.Context, c *comm.Comm) error {
-		r := get(ddp.New(ctx, c, []ddp.Param{ddp.Slices(vector(4), nil)}))
-		defer r.Close()
-		ended, end := context.WithCancel(ctx)
-		end()
-		err := r.Run(ctx, 1, func(int) error {
-			r.Begin(ended, 1)
-			return r.Step(ended, noUpdate)
-		})
+		r, err := ddp.New(ctx, c, []ddp.Param{ddp.Slices(vector(4), nil)})
+		if err == nil { // the fault may come back before the other rank is out of New
+			defer r.Close()
+			ended, end := context.WithCancel(ctx)
+			end()
+			err = r.Run(ctx, 1, func(int) error {
+				r.Begin(ended, 1)
+				return r.Step(ended, noUpdate)
+			})
+		}
 		return wantError(err, context.Canceled, "after 3 recoveries")
 	})
 }

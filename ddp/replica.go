@@ -22,6 +22,7 @@ type Replica struct {
 	buckets  []bucket
 	state    []comm.Buffer // the parameters too
 	mirror   mirror
+	print    int64   // of the model's shape and the options
 	counts   []int64 // by rank
 	steps    int
 	finishes int // calls of Finish that are known to be complete
@@ -52,7 +53,8 @@ type memory interface {
 
 // New gives every rank the parameters of rank 0. All ranks call it together, and list
 // the same tensors in the order of the forward pass. These are all in host memory
-// or all on the rank's GPU, and stay where they are until Close.
+// or all on the rank's GPU, and stay where they are until Close. Like
+// [Replica.Run], it goes on without ranks that are lost.
 //
 // c remains the caller's to close, after the Replica. Recovery closes it sooner, so
 // make further calls on [Replica.Comm].
@@ -65,49 +67,33 @@ func New(ctx context.Context, c *comm.Comm, params []Param, opts ...Option) (*Re
 		}
 		option(o)
 	}
-	if err := errors.Join(c.Err(), check(params, o)); err != nil {
+	if err := check(params, o); err != nil {
 		return nil, err
 	}
-	if err := o.mirror.fill(); err != nil {
-		return nil, err
+	if c.Size() == 0 {
+		return nil, c.Err()
 	}
-	r := &Replica{comm: c, memory: new(hostMemory), state: replicated(params, o), mirror: o.mirror}
+	r := &Replica{comm: c, memory: new(hostMemory), state: replicated(params, o), mirror: o.mirror, print: fingerprint(params, o), steps: noState}
+	if c.Rank() == 0 {
+		if err := o.mirror.fill(); err != nil {
+			return nil, err
+		}
+		r.steps = o.steps
+	}
 	if params[0].Value.OnDevice() {
 		var err error
 		if r.memory, err = openDevice(params, o); err != nil {
 			return nil, err
 		}
 	}
-	if err := r.start(ctx, params, o); err != nil {
+	err := r.layOut(params, o)
+	if err == nil {
+		err = r.Recover(ctx, r.agree(ctx, r.sendInPlace))
+	}
+	if err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
 	return r, nil
-}
-
-func (r *Replica) start(ctx context.Context, params []Param, o *options) error {
-	prints, err := r.gather(ctx, fingerprint(params, o))
-	if err != nil {
-		return err
-	}
-	if other := slices.IndexFunc(prints, func(p int64) bool { return p != prints[0] }); other >= 0 {
-		elements := 0
-		for _, p := range params {
-			elements += p.Value.Len()
-		}
-		return fmt.Errorf("%w: ddp: ranks 0 and %d have different parameters, state or options (rank %d has %d parameters of %d elements in all, and %d of state)",
-			comm.ErrMismatch, other, r.comm.Rank(), len(params), elements, len(o.state))
-	}
-	steps, err := r.gather(ctx, int64(o.steps))
-	if err != nil {
-		return err
-	}
-	r.steps = int(steps[0])
-	for _, b := range r.state {
-		if err := r.comm.Broadcast(ctx, b, 0); err != nil {
-			return err
-		}
-	}
-	return errors.Join(r.mirror.apply(), r.layOut(params, o))
 }
 
 // gather returns every rank's number, in memory that the next call reuses.
