@@ -12,6 +12,7 @@ import (
 	"github.com/goccl/goccl/comm"
 	"github.com/goccl/goccl/internal/cuda/cudatest"
 	"github.com/goccl/goccl/internal/verbs/guesttest"
+	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/topo/topotest"
 )
 
@@ -19,6 +20,10 @@ import (
 func newJobFor(t *testing.T, kind string, size int, settings ...string) *job {
 	if guesttest.Require(t); !onHost(kind) {
 		cudatest.Require(t)
+		// Under the race detector this takes the guest most of a job's patience.
+		if _, err := gpu.Image(); err != nil {
+			t.Fatal(err)
+		}
 		settings = append(settings, "NCCL_IB_HCA=rxe0,rxe1", "NCCL_MAX_CTAS=2", "NCCL_TOPO_FILE="+topotest.File(t, guesttest.Hardware("rxe0", "rxe1")))
 	}
 	return newJob(t, size, settings...)
