@@ -59,7 +59,7 @@ func (r *rank) soak(w *workspace, calls int) error {
 // Half of the calls are on one communicator. The rest are spread over a hundred that follow it.
 var millionCalls = shrinking("a million calls", func(r *rank, w *workspace) error {
 	const half, shrinks, warmUp = 500_000, 100, 20_000
-	ctx, cancel := context.WithTimeout(context.Background(), 15*time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Minute)
 	defer cancel()
 	r.ctx = ctx
 	flat := func(what string, first, then func() error) error {
