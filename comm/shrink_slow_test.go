@@ -31,6 +31,7 @@ var timedShrink = scenario("timed shrink", func(r *rank) error {
 	if fmt.Println("shrunk in", time.Since(detected)); rest.Size() != r.Size()*7/8 {
 		err = fmt.Errorf("the old ranks %v have survived", rest.OldRanks())
 	}
+	time.Sleep(2 * time.Second) // new links would take the cores from ranks that are still being timed
 	return errors.Join(err, checkedSum(r.ctx, rest, 1), rest.Close())
 })
 
