@@ -20,13 +20,12 @@ func deadlock(name string, calls func(r *rank, large, small comm.Buffer) []comm.
 			m := w.pick(r.Seed%2 == 0)
 			large, small := m.buffer(0, beyondBuffers, comm.TypeInt8), m.buffer(0, eager, comm.TypeInt8)
 			err := r.AllReduce(r.ctx, small, small, comm.Max)
-			if err != nil {
-				return err
-			}
 			list := append(calls(r, large, small), comm.AllReduce(small, small, comm.Min))
-			if stampFault(); r.Env[queuedKey] == "" {
+			switch stampFault(); {
+			case err != nil: // a slow rank outside the cycle may hear of it already
+			case r.Env[queuedKey] == "":
 				err = r.oneByOne(list...)
-			} else {
+			default:
 				for _, call := range list {
 					_ = r.queue(w).Enqueue(r.ctx, call) // Wait has the error too
 				}

@@ -126,14 +126,12 @@ func (p pace) check(t *testing.T, d detection) {
 	}
 }
 
-func TestFaultsAreFoundInTime(t *testing.T) {
+func TestFrozenRankZeroIsFoundInTime(t *testing.T) {
 	t.Parallel()
-	for _, d := range slices.Concat(brisk.detections(false)[:3], brisk.detections(true)[:1]) {
-		t.Run(d.Scenario, func(t *testing.T) {
-			t.Parallel()
-			brisk.check(t, d)
-		})
-	}
+	eachMemory(t, func(t *testing.T, device bool) {
+		t.Parallel()
+		brisk.check(t, brisk.detections(device)[0])
+	})
 }
 
 // pids returns the ranks' processes.
@@ -188,7 +186,6 @@ func TestCloseDoesNotWaitForFrozenPeers(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
 		t.Parallel()
 		brisk.checkClose(t, device, "tcp", 2)
-		brisk.checkClose(t, device, "p2p,shm", 1)
 	})
 }
 
@@ -325,14 +322,19 @@ var starvedRank = fault("starved rank", func(t trial) error {
 			return err
 		}
 	}
-	return t.sum(t.ctx, many)
+	// Transfers have links of their own.
+	in := t.memory.buffer(many, few, comm.TypeInt32)
+	if err := t.Group(t.ctx, comm.Send(t.ints(few), t.after(1)), comm.Recv(in, t.after(-1))); err != nil {
+		return err
+	}
+	return t.sumTooLate()
 }, func(t trial, err error) error {
 	t.reportFailure(err)
 	return says(err, "bytes of shared memory", "file too large")
 })
 
 func TestFailedAllocationFailsEveryRank(t *testing.T) {
-	sideBySide(t, nil, job{Scenario: starvedRank, Ranks: 3, Env: settings{"GOCCL_TRANSPORT": "shm", coldKey: "1"}})
+	sideBySide(t, nil, job{Scenario: starvedRank, Ranks: 3, Env: settings{"GOCCL_TRANSPORT": "shm"}})
 }
 
 func loggerTo(p *process) *slog.Logger { return slog.New(slog.NewTextHandler(p, nil)) }

@@ -29,13 +29,13 @@ func maybeSplit(name string, play func(*rank) error) string {
 func inUnison(name string, do func(r *rank, cancel func()) error) string {
 	return maybeSplit(name, func(r *rank) error {
 		now := []int64{time.Now().UnixNano()}
-		if err := r.AllReduce(r.ctx, comm.Slice(now), comm.Slice(now), comm.Max); err != nil {
-			return err
-		}
-		time.Sleep(time.Until(time.Unix(0, now[0]).Add(3 * soon)))
 		ctx, cancel := context.WithCancel(r.ctx)
 		defer cancel()
-		err := do(r, cancel)
+		// A slow rank may hear of the failure in this call already.
+		err := r.AllReduce(r.ctx, comm.Slice(now), comm.Slice(now), comm.Max)
+		if time.Sleep(time.Until(time.Unix(0, now[0]).Add(3 * soon))); err == nil {
+			err = do(r, cancel)
+		}
 		for err == nil {
 			err = checkedSum(ctx, r.Comm, few)
 		}
