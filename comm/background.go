@@ -2,6 +2,7 @@ package comm
 
 import (
 	"context"
+	"runtime"
 	"slices"
 	"sync"
 )
@@ -19,9 +20,13 @@ func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
 	if err := c.usable(ctx); err != nil {
 		return err
 	}
-	l := &c.backlog
+	l, sharesP := &c.backlog, false
 	l.mu.Lock()
-	defer l.mu.Unlock()
+	defer func() {
+		if l.mu.Unlock(); sharesP {
+			runtime.Gosched() // or the worker would start only once the caller is preempted
+		}
+	}()
 	b := new(batch)
 	if last := len(l.spare) - 1; last >= 0 {
 		b, l.spare = l.spare[last], l.spare[:last]
@@ -46,7 +51,7 @@ func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
 		l.done = make(chan struct{})
 		go c.work()
 	}
-	l.batches = append(l.batches, b)
+	l.batches, sharesP = append(l.batches, b), c.engines.Background.Begin()
 	return nil
 }
 
@@ -70,6 +75,7 @@ func (c *Comm) work() {
 			l.spare = append(l.spare, b)
 		}
 	}
+	c.engines.Background.End()
 	c.release()
 	close(l.done)
 	l.done = nil
@@ -85,6 +91,7 @@ func (l *backlog) working() <-chan struct{} {
 // awaitBacklog returns, with an error too, once no queued call uses its buffers.
 func (c *Comm) awaitBacklog(ctx context.Context) error {
 	if done := c.backlog.working(); done != nil {
+		c.engines.Background.End()
 		select {
 		case <-done:
 		case <-ctx.Done():

@@ -214,6 +214,9 @@ func (c *Comm) start(forHost *planner.Job) {
 	c.engines.Name, c.engines.JobRank, c.engines.Spares = c.plane.Name(), c.plane.JobRank, &c.family.spares
 	c.engines.Crowd = spin.Crowd{Threads: c.job.Crowding(c.rank) > 1, Goroutines: neighbours > runtime.GOMAXPROCS(0)}
 	c.engines.Dials = min(mostDials, int(dialsPerCore/max(1, c.job.Crowding(c.rank))))
+	if neighbours >= runtime.GOMAXPROCS(0) {
+		c.engines.Background.Enable()
+	}
 	c.engines.Chooser = &transport.Chooser{
 		Transports: []transport.Transport{p2p.New(c.config, c.log), shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
 	}

@@ -46,7 +46,8 @@ type Rank struct {
 	Aborted atomic.Bool
 	Life    context.Context
 	// Awaited is the peer that a call last slept for.
-	Awaited atomic.Int64
+	Awaited    atomic.Int64
+	Background Background
 
 	meters meters
 }

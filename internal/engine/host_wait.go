@@ -117,6 +117,10 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 	if err := r.ended(r.ctx); err != nil {
 		return err
 	}
+	if r.transfers == nil && r.Background.nap() {
+		r.Awaited.Store(int64(p.Peer))
+		return nil
+	}
 	if nap := b.Yield(); nap > 0 {
 		if r.transfers != nil {
 			r.transfers.stalled(b.Waited)
