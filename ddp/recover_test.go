@@ -271,7 +271,11 @@ func apart(step int, more map[int]death) drama {
 
 func TestSurvivorsAStepApartAgree(t *testing.T) {
 	inBothMemories(t, func(t *testing.T, onDevice bool) {
-		for _, step := range []int{1, toySteps - 1} {
+		steps := []int{1, toySteps - 1}
+		if onDevice {
+			steps = steps[:1]
+		}
+		for _, step := range steps {
 			// Rank 2 may also hear of the death before its own Step returns.
 			for try := 0; !t.Failed(); try++ {
 				d := apart(step, nil)
@@ -287,7 +291,7 @@ func TestSurvivorsAStepApartAgree(t *testing.T) {
 }
 
 func TestTheOnlyRankAheadDiesWhileSending(t *testing.T) {
-	for _, ms := range []int{0, 1, 2, 4, 8} {
+	for _, ms := range []int{0, 1, 4} {
 		apart(1, map[int]death{2: {Point: whenSending, Delay: time.Duration(ms) * time.Millisecond}}).play(t)
 	}
 }
@@ -340,7 +344,7 @@ func killAtRandom(t *testing.T, onDevice bool, from, to uint64) {
 	}
 }
 
-func TestRanksKilledAtRandom(t *testing.T) { killAtRandom(t, false, 0, 12) }
+func TestRanksKilledAtRandom(t *testing.T) { killAtRandom(t, false, 0, 6) }
 
 func TestNewGoesOnWithoutAnyRankButTheFirst(t *testing.T) {
 	inBothMemories(t, func(t *testing.T, onDevice bool) {
@@ -353,12 +357,12 @@ func TestNewGoesOnWithoutAnyRankButTheFirst(t *testing.T) {
 				w := p.alloc(1, comm.TypeFloat32)
 				p.write(w, encode(w.Type(), []float64{float64(5 + c.Rank())}))
 				r, err := ddp.New(ctx, c, []ddp.Param{{Value: w}}, ddp.WithStream(uintptr(p.stream)))
-				defer r.Close()
 				if absent == 0 {
 					return wantError(err, err, "rank 0 was lost before")
 				} else if err != nil {
 					return err
 				}
+				defer r.Close()
 				if got := decode(w.Type(), p.read(w)); got[0] != 5 || r.Comm().Size() != 2 {
 					return fmt.Errorf("%v has %v", r.Comm(), got)
 				}

@@ -39,19 +39,22 @@ func (f figures) report(b *testing.B) {
 	}
 }
 
-// BenchmarkScaling trains the default model on one single-threaded rank, and on two.
+// BenchmarkScaling trains the default model on one single-threaded rank, and on two. The ceiling
+// is what the machine allows: the speedup of two jobs of one, side by side, with half the batch each.
 func BenchmarkScaling(b *testing.B) {
 	exampletest.RequireFashionMNIST(b)
-	run := func(ranks int) timing {
-		return timingOf(b, job{Ranks: ranks, Args: "-steps 40 " + exampletest.FashionMNIST, Env: []string{"GOMAXPROCS=1"}}.Run(b))
+	run := func(processes, batch int, apart bool) timing {
+		args := fmt.Sprint("-steps 48 -batch ", batch, " ", exampletest.FashionMNIST)
+		return timingOf(b, job{Ranks: processes, Args: args, Env: []string{"GOMAXPROCS=1"}, Apart: apart}.Run(b))
 	}
 	f := figures{}
 	for b.Loop() {
-		one, two := run(1), run(2)
+		one, two, apart := run(1, 256, false), run(2, 256, false), run(2, 128, true)
 		f.add("ms/step-1", one.step)
 		f.add("ms/step-2", two.step)
 		f.add("ms-communicating", two.communicating)
 		f.add("speedup", one.step/two.step)
+		f.add("ceiling", one.step/apart.step)
 	}
 	f.report(b)
 }
@@ -60,7 +63,7 @@ func BenchmarkScaling(b *testing.B) {
 // is shaped so that, without overlap, communication takes as long as the backward pass.
 func BenchmarkOverlap(b *testing.B) {
 	const (
-		args     = "-hidden 512,512,512,512,512,512 -batch 128 -steps 10 -overlap="
+		args     = "-hidden 512,512,512,512,512,512 -batch 256 -steps 6 -overlap="
 		megabits = 32e-6 * (145*512 + 5*513*512 + 513*10) // of gradients, which each rank sends once
 	)
 	lab := newLab(b)
@@ -73,9 +76,11 @@ func BenchmarkOverlap(b *testing.B) {
 		b.Fatal(err)
 	}
 	rate := 1000 * megabits / onHosts(b, lab, args+"false").backward
-	shape(rate)
-	trial := onHosts(b, lab, args+"false")
-	rate *= trial.communicating / trial.backward
+	for range 2 {
+		shape(rate)
+		trial := onHosts(b, lab, args+"false")
+		rate *= trial.communicating / trial.backward
+	}
 	shape(rate)
 
 	f := figures{"Mb/s": {rate}}
@@ -103,7 +108,7 @@ func onHosts(b *testing.B, lab *netlab.Lab, args string) timing {
 			core++
 		}
 		cmd := host.Command(ctx, append([]string{"taskset", "-c", strconv.Itoa(core)}, exampletest.Command(b, args)...)...)
-		cmd.Env = append(cmd.Env, "MASTER_ADDR=host0", "GOCCL_TOKEN="+token, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", len(lab.Hosts)))
+		cmd.Env = append(cmd.Env, "NCCL_COMM_ID=host0:29500", "GOCCL_TOKEN="+token, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", len(lab.Hosts)))
 		ranks.Go(func() (err error) {
 			outputs[rank], err = cmd.CombinedOutput()
 			return err

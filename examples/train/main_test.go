@@ -35,7 +35,7 @@ func TestStartsItsOwnRanksAndLearns(t *testing.T) {
 // The batch does not divide by 4, so the shards are unequal.
 func TestFourRanksFollowOne(t *testing.T) {
 	const steps, args = 30, "-hidden 24,16 -batch 101 -steps 30 -every 1 "
-	one, four := job{Ranks: 1, Args: args}.Run(t), job{Ranks: 4, Args: args}.Run(t)
+	one, four := job{Ranks: 1, Args: args}.Run(t), job{Ranks: 4, Args: args, Env: []string{"GOMAXPROCS=1"}}.Run(t)
 	if gap := four.LossGap(t, one, 1, steps); gap > 1e-5 {
 		t.Errorf("the losses differ by up to %g", gap)
 	}

@@ -72,6 +72,8 @@ type Job struct {
 	Ranks int
 	Args  string
 	Env   []string
+	// Apart makes each process a job of one.
+	Apart bool
 	// If KillAt is set, rank 0 gets SIGKILL when a line starts with it. The job
 	// may have printed up to 8 KiB more by then.
 	KillAt string
@@ -85,9 +87,13 @@ func (j Job) Run(t testing.TB) Output {
 	defer r.Close()
 	_, err = unix.FcntlInt(r.Fd(), unix.F_SETPIPE_SZ, 4096)
 	check(t, err)
+	script := `echo "rank $RANK is process $$"; exec "$@"`
+	if j.Apart {
+		script = "RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1; " + script
+	}
 	spec := launch.Spec{
 		N: j.Ranks, Env: j.Env, Stdout: w, Stderr: w,
-		Path: "sh", Args: append([]string{"-c", `echo "rank $RANK is process $$"; exec "$@"`, "sh"}, Command(t, j.Args)...),
+		Path: "sh", Args: append([]string{"-c", script, "sh"}, Command(t, j.Args)...),
 	}
 	if j.KillAt != "" {
 		spec.MaxFailures = 1
