@@ -10,6 +10,9 @@ import (
 // sampleHosts is the size of the cluster whose plans stand for a larger one's.
 const sampleHosts = 8
 
+// timedSeats is the most ranks of a host whose steps are priced. All count towards its wires' loads.
+const timedSeats = 24
+
 // A sample is a cluster that stands for the job.
 type sample struct {
 	cluster
@@ -86,7 +89,8 @@ func (p *Planner) price(o *Option, kind plan.Collective, a algorithm) {
 	var hops int
 	for _, host := range s.priced {
 		loads := loads{}
-		for _, seat := range s.wiring[host].pricedSeats() {
+		seats := s.wiring[host].pricedSeats()
+		for i, seat := range seats {
 			rank := s.hosts[host][seat]
 			share := build(rank)
 			o.Name, o.blocks, hops = share.Name, share.Blocks/small.parts*large.parts, share.Hops+large.hops-small.hops
@@ -94,8 +98,13 @@ func (p *Planner) price(o *Option, kind plan.Collective, a algorithm) {
 			if kind == plan.Broadcast && rank == 0 {
 				dropOwnOutput(share)
 			}
-			p.priceRank(o, share, s, rank)
-			for _, f := range share.Flows() {
+			flows := share.Flows()
+			partial := slices.ContainsFunc(flows, func(f plan.Flow) bool { return f.Wide > 0 })
+			o.partial = o.partial || partial
+			if i%ceilDiv(len(seats), timedSeats) == 0 {
+				p.priceRank(o, share, s, rank, partial)
+			}
+			for _, f := range flows {
 				f.Peer = s.rank(f.Peer)
 				growth := large.local / small.local
 				if p.model.remote(s.rank(rank), f.Peer) {
@@ -134,9 +143,7 @@ func dropOwnOutput(share *plan.Plan) {
 	}
 }
 
-func (p *Planner) priceRank(o *Option, share *plan.Plan, s *sample, rank int) {
-	partial := slices.ContainsFunc(share.Flows(), func(f plan.Flow) bool { return f.Wide > 0 })
-	o.partial = o.partial || partial
+func (p *Planner) priceRank(o *Option, share *plan.Plan, s *sample, rank int, partial bool) {
 	peers, known := share.Peers(), map[int]plan.LinkRate{}
 	ratesOf := func(protocol int) plan.Rates {
 		rates := p.model.rates(s.rank(rank), protocol)
