@@ -155,6 +155,28 @@ var splitOnNVLinks = scenario("split on NVLinks", func(r *rank) error {
 	})
 })
 
+// Half of the ranks open and close communicators while the others make calls on the same GPU.
+var closesBesideCalls = scenario("closes beside calls", func(r *rank) error {
+	return r.withRoom(func(w *workspace) error {
+		return r.within(r.Rank()%2, 0, func(half *rank) (err error) {
+			for i := 0; i < 6 && err == nil && r.Rank()%2 == 0; i++ {
+				err = half.within(0, 0, func(sub *rank) error { return sub.sums(w, few, 1) })
+			}
+			for start, goOn := time.Now(), []int32{1}; goOn[0] == 1 && err == nil && r.Rank()%2 == 1; {
+				if time.Since(start) > 500*time.Millisecond {
+					goOn[0] = 0
+				}
+				err = errors.Join(half.sums(w, few, 1), half.AllReduce(r.ctx, comm.Slice(goOn), comm.Slice(goOn), comm.Min))
+			}
+			return err
+		})
+	})
+})
+
+func TestCloseDoesNotComeBetweenAnotherCommunicatorsLaunches(t *testing.T) {
+	asProcesses(t, 1, nil, job{Scenario: closesBesideCalls, Ranks: 4, Device: true})
+}
+
 // A late communicator has the shortest slots.
 var splitLate = scenario("split late", func(r *rank) error {
 	return r.withRoom(func(w *workspace) error {

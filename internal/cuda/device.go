@@ -27,6 +27,7 @@ type Device struct {
 	vmmForRDMA bool // NewShared can make memory that a NIC may register
 	handle     int32
 	context    uintptr
+	turns      turns
 }
 
 var (

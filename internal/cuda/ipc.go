@@ -19,4 +19,4 @@ func (d *Device) OpenIPC(h IPCHandle) (p Ptr, err error) {
 }
 
 // CloseIPC undoes OpenIPC. Like Free, it may wait for all work on the device.
-func (d *Device) CloseIPC(p Ptr) error { return d.call(cuIpcCloseMemHandle, val(p)) }
+func (d *Device) CloseIPC(p Ptr) error { return d.callBetweenLaunches(cuIpcCloseMemHandle, val(p)) }

@@ -24,7 +24,7 @@ func (d *Device) Load(image []byte) (Module, error) {
 	words := make([]uint64, len(image)/8+1)
 	copy(unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), len(image)), image)
 	var m Module
-	err := d.call(cuModuleLoadData, ref(&m), ref(&words[0]))
+	err := d.callBetweenLaunches(cuModuleLoadData, ref(&m), ref(&words[0]))
 	return m, err
 }
 

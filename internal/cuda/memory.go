@@ -54,13 +54,13 @@ func (d *Device) Alloc(bytes int) (Ptr, error) {
 		return 0, badSize(bytes)
 	}
 	var p Ptr
-	err := d.call(cuMemAlloc, ref(&p), val(bytes))
+	err := d.callBetweenLaunches(cuMemAlloc, ref(&p), val(bytes))
 	return p, err
 }
 
 // Free releases memory from Alloc. It waits for all work on the device, so it
 // must not be called while a kernel is waiting for the caller.
-func (d *Device) Free(p Ptr) error { return d.call(cuMemFree, val(p)) }
+func (d *Device) Free(p Ptr) error { return d.callBetweenLaunches(cuMemFree, val(p)) }
 
 // MemInfo returns the device's free and total memory in bytes.
 func (d *Device) MemInfo() (free, total int, err error) {
@@ -74,7 +74,7 @@ func (d *Device) Pin(mem []byte) (Ptr, error) {
 	if len(mem) == 0 {
 		return 0, badSize(0)
 	}
-	if err := d.call(cuMemHostRegister, ref(&mem[0]), val(len(mem)), val(registerPortable|registerDeviceMap)); err != nil {
+	if err := d.callBetweenLaunches(cuMemHostRegister, ref(&mem[0]), val(len(mem)), val(registerPortable|registerDeviceMap)); err != nil {
 		return 0, err
 	}
 	var p Ptr
@@ -86,7 +86,7 @@ func (d *Device) Pin(mem []byte) (Ptr, error) {
 
 // Unpin undoes Pin. Like Free, it may wait for all work on the device.
 func (d *Device) Unpin(mem []byte) error {
-	return d.call(cuMemHostUnregister, ref(unsafe.SliceData(mem)))
+	return d.callBetweenLaunches(cuMemHostUnregister, ref(unsafe.SliceData(mem)))
 }
 
 // Write copies src to dst after the work queued on s, and waits for the copy.

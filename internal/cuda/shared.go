@@ -126,7 +126,7 @@ func (s *Shared) Grant(peer *Device) error {
 		return errSharedClosed
 	}
 	access := accessDesc{location: peer.location(), flags: accessReadWrite}
-	if err := s.device.call(cuMemSetAccess, val(s.Ptr), val(s.Size), ref(&access), val(1)); err != nil {
+	if err := s.device.callBetweenLaunches(cuMemSetAccess, val(s.Ptr), val(s.Size), ref(&access), val(1)); err != nil {
 		return fmt.Errorf("cuda: access for device %d: %w", peer.Ordinal, err)
 	}
 	return nil
@@ -141,9 +141,9 @@ func (s *Shared) Close() error {
 	if s.closed = true; s.retained {
 		return s.release()
 	}
-	return errors.Join(s.device.call(cuMemUnmap, val(s.Ptr), val(s.Size)), s.unreserve(), s.release())
+	return errors.Join(s.device.callBetweenLaunches(cuMemUnmap, val(s.Ptr), val(s.Size)), s.unreserve(), s.release())
 }
 
 func (s *Shared) unreserve() error { return s.device.call(cuMemAddressFree, val(s.Ptr), val(s.Size)) }
 
-func (s *Shared) release() error { return s.device.call(cuMemRelease, val(s.handle)) }
+func (s *Shared) release() error { return s.device.callBetweenLaunches(cuMemRelease, val(s.handle)) }

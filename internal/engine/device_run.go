@@ -153,7 +153,7 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 	if d.Tenants == nil || d.capturing {
 		return launch()
 	}
-	return d.Tenants.around(ctx, d.Rank, d.blocking, launch)
+	return d.Tenants.around(ctx, d, launch)
 }
 
 func (d *Device) bindTables(a *gpu.Args, bounds []int, pieces []gpu.Piece) (err error) {

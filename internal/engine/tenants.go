@@ -70,14 +70,38 @@ func (t *Tenants) FewQueues() bool { return t.fewQueues }
 // frees memory or loads a module. With few queues every call does, or the
 // neighbour's copies could sit behind our kernel; and it waits afterwards too, or
 // the neighbour's kernel could sit behind the work that follows ours.
-func (t *Tenants) around(ctx context.Context, r *Rank, blocking bool, launch func() error) error {
-	if err := t.arrive(ctx, r, blocking || t.fewQueues); err != nil {
+func (t *Tenants) around(ctx context.Context, d *Device, launch func() error) error {
+	waits := d.blocking || t.fewQueues
+	if err := t.arrive(ctx, d.Rank, waits); err != nil {
 		return err
+	}
+	// Nor may another communicator's Close, say, come between our launch and a neighbour's.
+	// Once a neighbour has launched, such a call may be waiting for us.
+	hasTurn := waits && !d.Gated && d.GPU.TryBeginLaunches()
+	if waits && !d.Gated && !hasTurn {
+		if err := d.await(ctx, func() (bool, error) {
+			hasTurn = d.GPU.TryBeginLaunches()
+			return hasTurn || t.overtaken(), nil
+		}); err != nil {
+			return err
+		}
+	}
+	if hasTurn {
+		defer d.GPU.EndLaunches()
 	}
 	if err := launch(); err != nil {
 		return err
 	}
-	return t.arrive(ctx, r, t.fewQueues)
+	return t.arrive(ctx, d.Rank, hasTurn || t.fewQueues)
+}
+
+func (t *Tenants) overtaken() bool {
+	for i := range t.house.calls {
+		if t.house.calls[i].Load() > t.calls {
+			return true
+		}
+	}
+	return false
 }
 
 func (t *Tenants) arrive(ctx context.Context, r *Rank, wait bool) error {
