@@ -218,7 +218,7 @@ var closesRegistered = scenario("closes while registered", func(r *rank) error {
 
 func lending(ranks int, names ...string) (jobs []job) {
 	for _, name := range names {
-		jobs = append(jobs, job{Scenario: name, Ranks: ranks, Device: true, Env: settings{"NCCL_ALGO": "TwoShot"}})
+		jobs = append(jobs, job{Scenario: name, Ranks: ranks, Device: true, Env: settings{"NCCL_ALGO": "TwoShot", "NCCL_PROTO": "Simple"}})
 	}
 	return jobs
 }
