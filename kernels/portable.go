@@ -84,6 +84,9 @@ func window(b []byte, t Type, from, n int) []byte { return b[from*t.Size() : (fr
 // view reinterprets b. It need not be aligned: amd64 and arm64 do not mind.
 func view[T number](b []byte) []T {
 	var elem T
+	if len(b) < int(unsafe.Sizeof(elem)) { // a pointer to it would reach past b
+		return nil
+	}
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(elem)))
 }
 
