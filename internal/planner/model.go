@@ -108,6 +108,8 @@ func ForHost(j *Job, w Wiring) *Planner {
 	}
 	if j.sharesMemory() && j.Crowding(0) <= 1 {
 		m.chunkBytes = cachedHostChunk
+	} else if len(j.Hosts) == 1 && j.Transports == config.TCP {
+		m.chunkBytes = loopbackChunk
 	}
 	m.geometry = func(linkBytes, _ int) gpu.Geometry {
 		return gpu.Geometry{Lanes: 1, SlotBytes: max(alignBytes, min(m.chunkBytes, linkBytes/hostBuffers&^(alignBytes-1)))}

@@ -11,6 +11,7 @@ import (
 const (
 	// The longest chunks, in bytes.
 	cachedHostChunk   = 128 << 10 // one host, and a core for each rank
+	loopbackChunk     = 62 << 10  // with its headers, one TCP segment
 	hostChunk         = 256 << 10
 	deviceChunk       = 64 << 10
 	stagedDeviceChunk = 256 << 10 // through host memory
@@ -46,7 +47,7 @@ func coreRates(crowding float64) plan.Rates {
 
 // crowdedLink makes a hop wait for every other rank's turn on the core.
 func crowdedLink(link plan.LinkRate, crowding float64) plan.LinkRate {
-	link.Latency, link.Message = link.Latency+(crowding-1)*1.5*us, link.Message*crowding
+	link.Latency, link.Message = link.Latency+(crowding-1)*2.5*us, link.Message*crowding
 	return link
 }
 
