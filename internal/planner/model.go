@@ -173,9 +173,7 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
 	m := model{fabric: newFabric(j, w, true), scratch: deviceScratch, laneBytes: laneBytes, chunkBytes: deviceChunk}
 	m.gated, m.mappable, m.mappedShare = gated, !gated && j.mayMap(config.P2P), 1
-	if m.fixed = deviceFixed; j.processes > 1 {
-		m.mappedShare = 0.5
-	}
+	m.fixed = deviceFixed
 	relayed := len(j.Hosts) > 1 && !j.rdma
 	if relayed || !j.Transports.Has(config.P2P) {
 		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
@@ -239,7 +237,8 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 				link.Bandwidth = min(link.Bandwidth, relayedLinesRate)
 			}
 		}
-		link.Mapped = expected == config.P2P && protocol == bulk && !gated && f.wiring.Distant(f.Job, rank, peer) == ""
+		link.Mapped = expected == config.P2P && protocol == bulk && !gated &&
+			f.Members[rank].Process == f.Members[peer].Process && f.wiring.Distant(f.Job, rank, peer) == ""
 		return framedLink(link, protocol, gated, tenants)
 	}
 	return r
