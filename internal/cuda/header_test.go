@@ -163,7 +163,7 @@ func callShapes(t *testing.T) map[string][]string {
 		must(t, err)
 		for node := range ast.Preorder(file) {
 			c, ok := node.(*ast.CallExpr)
-			if !ok || len(c.Args) == 0 || (lastName(c.Fun) != "call" && lastName(c.Fun) != "run") {
+			if !ok || len(c.Args) == 0 || (lastName(c.Fun) != "call" && lastName(c.Fun) != "callBetweenLaunches" && lastName(c.Fun) != "run") {
 				continue
 			}
 			symbol, shape := lastName(c.Args[0]), ""

@@ -96,8 +96,8 @@ func TestOnlyLargeCallsExpose(t *testing.T) {
 					t.Errorf("%v on %d ranks: %+v and %+v", kind, size, small, large)
 				}
 			}
-			if p.Transfer(8<<10, 4).Expose || !p.Transfer(8<<10+1, 4).Expose {
-				t.Error("transfers are not eager up to 32 KiB")
+			if eager := map[bool]int{false: 32 << 10, true: 256 << 10}[p.model.device]; p.Transfer(eager/4, 4).Expose || !p.Transfer(eager/4+1, 4).Expose {
+				t.Errorf("transfers are not eager up to %d bytes", eager)
 			}
 		}
 	}

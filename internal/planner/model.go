@@ -176,9 +176,10 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	m.fixed = deviceFixed
 	relayed := len(j.Hosts) > 1 && !j.rdma
 	if relayed || !j.Transports.Has(config.P2P) {
-		lanes, m.chunkBytes = min(lanes, stagedLanes), stagedDeviceChunk
+		lanes = min(lanes, stagedLanes)
 	}
 	if relayed || j.Transports&(config.P2P|config.SHM) == 0 {
+		m.chunkBytes = relayedDeviceChunk
 		m.scratch = j.registrable(relayedScratch, 4) // half is the host's, and there are two directions
 		m.hostCopies = 2
 	} else if m.staged() {

@@ -8,8 +8,10 @@ import (
 const (
 	// EagerTransferBytes is the longest transfer that does not wait for its receiver's offer.
 	EagerTransferBytes = 32 << 10
-	// transferLaneBytes of a transfer justify one more lane.
-	transferLaneBytes = 64 << 10
+	// eagerDeviceBytes takes its place between GPUs, where offers cost as much as a launch.
+	eagerDeviceBytes = 256 << 10
+	// So many bytes of a transfer justify one more lane.
+	transferLaneBytes, eagerLaneBytes = 64 << 10, 16 << 10
 	// transferSlotBytes is the shortest slot that is worth having more lanes for.
 	transferSlotBytes = 8 << 10
 	// transferChunkBytes is the shortest chunk that is cut so that both ends copy at once.
@@ -35,7 +37,13 @@ func (m *model) transferOption() *Option {
 // are. The option has no Plan, and there is no prediction. It does not allocate.
 func (p *Planner) Transfer(count, elementSize int) Choice {
 	bytes, g := count*elementSize, p.transfer.Geometry
-	lanes := max(1, min(g.Lanes, ceilDiv(bytes, transferLaneBytes)))
+	eager, laneBytes := EagerTransferBytes, transferLaneBytes
+	if p.model.device && p.model.mappable {
+		if eager = eagerDeviceBytes; bytes <= eager {
+			laneBytes = eagerLaneBytes
+		}
+	}
+	lanes := max(1, min(g.Lanes, ceilDiv(bytes, laneBytes)))
 	chunk := max(1, ceilDiv(bytes, lanes))
 	if !p.model.device && p.model.sharesMemory() {
 		chunk = min(chunk, max(transferChunkBytes, chunk/plan.Depth))
@@ -43,6 +51,6 @@ func (p *Planner) Transfer(count, elementSize int) Choice {
 	chunk = min(g.SlotBytes, ceilDiv(chunk, alignBytes)*alignBytes)
 	return Choice{
 		Option: p.transfer, Shape: plan.Shape{Count: count, BlockLen: count, ChunkLen: chunk / elementSize},
-		Lanes: lanes, Expose: p.model.mappable && bytes > EagerTransferBytes,
+		Lanes: lanes, Expose: p.model.mappable && bytes > eager,
 	}
 }

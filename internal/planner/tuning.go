@@ -10,11 +10,11 @@ import (
 
 const (
 	// The longest chunks, in bytes.
-	cachedHostChunk   = 128 << 10 // one host, and a core for each rank
-	loopbackChunk     = 62 << 10  // with its headers, one TCP segment
-	hostChunk         = 256 << 10
-	deviceChunk       = 64 << 10
-	stagedDeviceChunk = 256 << 10 // through host memory
+	cachedHostChunk    = 128 << 10 // one host, and a core for each rank
+	loopbackChunk      = 62 << 10  // with its headers, one TCP segment
+	hostChunk          = 256 << 10
+	deviceChunk        = 64 << 10
+	relayedDeviceChunk = 256 << 10 // over a network
 	// shortestChunk ends the search for a chunk.
 	shortestChunk = 4 << 10
 
