@@ -150,9 +150,12 @@ func TestTransfersFitTheirLinks(t *testing.T) {
 		for _, p := range []*Planner{ForHost(j, nil), ownGPUs(j)} {
 			for count := 0; count < 1<<34; count = 13*count + 1 {
 				c := p.Transfer(count, 8)
-				g := c.Option.Geometry
+				g, laneBytes := c.Option.Geometry, 64<<10
+				if p.model.device && p.model.mappable && !c.Expose {
+					laneBytes = 16 << 10
+				}
 				if c.Shape.Count != count || c.Shape.ChunkLen < 1 || 8*c.Shape.ChunkLen > g.SlotBytes || g.LineBytes != 0 ||
-					c.Lanes != max(1, min(g.Lanes, ceilDiv(8*count, 64<<10))) || g.Lanes > ownLanes || c.Option.MaxPeers != 2*(size-1) {
+					c.Lanes != max(1, min(g.Lanes, ceilDiv(8*count, laneBytes))) || g.Lanes > ownLanes || c.Option.MaxPeers != 2*(size-1) {
 					t.Errorf("%d elements among %d ranks: %+v on %+v", count, size, c, c.Option)
 				}
 			}
