@@ -131,7 +131,7 @@ func TestPeers(t *testing.T) {
 	peer := &rig{Device: get(cuda.Open(1)), t: t}
 	peer.stream = peer.newStream()
 	if peer.UUID == r.UUID || (r.emulated && !r.MPS) {
-		t.Errorf("got %+v and %+v", *r.Device, *peer.Device)
+		t.Errorf("got %+v and %+v", r.Device, peer.Device)
 	}
 	for _, d := range []*cuda.Device{peer.Device, peer.Device, r.Device} {
 		check(t, r.EnablePeer(d))
