@@ -78,7 +78,7 @@ func TestFailedInitIsNotAbsent(t *testing.T) {
 
 func TestOpen(t *testing.T) {
 	r := newRig(t)
-	t.Logf("%+v; the driver lacks %v", *r.Device, cuda.MissingSymbols())
+	t.Logf("%+v; the driver lacks %v", r.Device, cuda.MissingSymbols())
 	busID := regexp.MustCompile(`^[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$`)
 	if r.Name == "" || !busID.MatchString(r.BusID) || r.UUID == [16]byte{} || r.SMs < 1 || r.Major < 1 {
 		t.Error("the description is incomplete")
