@@ -19,7 +19,8 @@ type link struct {
 	missed  int  // beats since the last one did
 	seenOff bool // the peer has answered this rank's goodbye
 	// wary is until when frames may date from a long silence.
-	wary time.Time
+	wary   time.Time
+	pauses uint64 // the peer's, to be echoed
 
 	beatDue     bool
 	farewellDue pb.Farewell
@@ -132,6 +133,8 @@ func (p *Plane) nextFrame(l *link) *pb.Frame {
 		Goodbye:    p.leaving && !l.toldGoodbye,
 		Farewell:   l.farewellDue,
 		Parcels:    l.takeParcels(),
+		Pauses:     p.pauses,
+		Echo:       l.pauses,
 	}
 	if !l.toldEpoch {
 		f.Epoch, f.From = p.roster.GetEpoch(), int64(p.cfg.Rank)
@@ -175,6 +178,11 @@ func (p *Plane) heedLocked(l *link, f *pb.Frame) {
 func (p *Plane) hearLocked(l *link, f *pb.Frame) {
 	p.requiteLocked(l, f)
 	l.missed = 0
+	p.echoes[l.peer] = max(p.echoes[l.peer], f.GetEcho())
+	if f.GetPauses() != l.pauses {
+		l.pauses, l.beatDue = f.GetPauses(), true
+		nudge(l.wake)
+	}
 	if !l.heard {
 		l.heard = true
 		p.changedLocked()

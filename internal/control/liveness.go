@@ -79,6 +79,7 @@ func (p *Plane) beatLocked() {
 func (p *Plane) notePauseLocked(now time.Time) {
 	if gap := now.Sub(p.lastBeat); gap > 2*p.cfg.beat() {
 		p.pause, p.pauseEnded = gap, now
+		p.pauses++
 		p.postponeVerdictLocked()
 	}
 }
@@ -102,8 +103,8 @@ func (p *Plane) accuseLocked(rank int, text string) {
 		p.doubtLocked(rank, text)
 		return
 	}
-	if pause := p.recentPauseLocked(); pause > p.cfg.Silence {
-		// The others have given this rank up, and may have exited since.
+	if pause := p.recentPauseLocked(); pause > p.cfg.Silence && p.echoes[rank] != p.pauses {
+		// It has not answered since, so it has probably given this rank up, and then exited.
 		p.failLocked(Cause{Lost, p.cfg.Rank, fmt.Sprintf("it stood still for %v", pause.Round(time.Millisecond))})
 	}
 	news := p.accusationLocked(rank, text)

@@ -59,6 +59,8 @@ type Plane struct {
 	lastBeat   time.Time
 	pause      time.Duration // how long this process last stood still
 	pauseEnded time.Time
+	pauses     uint64         // grows with each
+	echoes     map[int]uint64 // the latest pauses that each neighbour has answered
 
 	closing  bool // no new message is accepted
 	leaving  bool // the departure is announced
@@ -88,6 +90,7 @@ func newPlane(cfg Config, k *keys.Keys) *Plane {
 		greeted:    map[int]bool{},
 		doubts:     map[int]string{},
 		scouts:     map[int]*scout{},
+		echoes:     map[int]uint64{},
 		peers:      map[int]*peer{},
 		boxes:      map[boxKey]*box{},
 		gathers:    map[string]uint64{},

@@ -214,7 +214,7 @@ func TestFrozenRankIsLostAndBlamesNobodyElse(t *testing.T) {
 	}
 }
 
-// A scheduler suspends a whole job, and later resumes it.
+// A scheduler suspends a whole job, and later resumes it. A loss soon after is not put down to that.
 func TestSuspendedJobGoesOn(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, 2)
@@ -223,12 +223,14 @@ func TestSuspendedJobGoesOn(t *testing.T) {
 	for _, c := range children {
 		c.want("joined")
 	}
-	for _, s := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
-		for _, c := range children {
-			c.signal(s)
-		}
-		time.Sleep(1500 * time.Millisecond)
+	for _, c := range children {
+		c.freeze()
 	}
+	time.Sleep(1500 * time.Millisecond)
+	for _, c := range children {
+		c.signal(syscall.SIGCONT)
+	}
+	time.Sleep(700 * time.Millisecond) // the pause is still recent
 	children[1].signal(syscall.SIGKILL)
 	children[0].want("failed rank 1: lost: its connection broke")
 }

@@ -569,7 +569,11 @@ type Frame struct {
 	Farewell Farewell  `protobuf:"varint,6,opt,name=farewell,proto3,enum=goccl.control.Farewell" json:"farewell,omitempty"`
 	Parcels  []*Parcel `protobuf:"bytes,7,rep,name=parcels,proto3" json:"parcels,omitempty"`
 	// One rank has chosen the failure for all. Until then a better one may follow.
-	Final         bool `protobuf:"varint,8,opt,name=final,proto3" json:"final,omitempty"`
+	Final bool `protobuf:"varint,8,opt,name=final,proto3" json:"final,omitempty"`
+	// Grows each time that the sender has stood still.
+	Pauses uint64 `protobuf:"varint,9,opt,name=pauses,proto3" json:"pauses,omitempty"`
+	// The latest pauses that the sender has read on this link.
+	Echo          uint64 `protobuf:"varint,10,opt,name=echo,proto3" json:"echo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -658,6 +662,20 @@ func (x *Frame) GetFinal() bool {
 		return x.Final
 	}
 	return false
+}
+
+func (x *Frame) GetPauses() uint64 {
+	if x != nil {
+		return x.Pauses
+	}
+	return 0
+}
+
+func (x *Frame) GetEcho() uint64 {
+	if x != nil {
+		return x.Echo
+	}
+	return 0
 }
 
 // Parcel is an envelope on one hop of its way, or the receipt on that hop back.
@@ -1000,7 +1018,7 @@ const file_control_proto_rawDesc = "" +
 	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x18\n" +
 	"\asevered\x18\x04 \x01(\bR\asevered\x12\x12\n" +
 	"\x04text\x18\x05 \x01(\tR\x04text\x12\x18\n" +
-	"\aparting\x18\x06 \x01(\fR\aparting\"\xb3\x02\n" +
+	"\aparting\x18\x06 \x01(\fR\aparting\"\xdf\x02\n" +
 	"\x05Frame\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04from\x18\x02 \x01(\x03R\x04from\x120\n" +
@@ -1011,7 +1029,10 @@ const file_control_proto_rawDesc = "" +
 	"\agoodbye\x18\x05 \x01(\bR\agoodbye\x123\n" +
 	"\bfarewell\x18\x06 \x01(\x0e2\x17.goccl.control.FarewellR\bfarewell\x12/\n" +
 	"\aparcels\x18\a \x03(\v2\x15.goccl.control.ParcelR\aparcels\x12\x14\n" +
-	"\x05final\x18\b \x01(\bR\x05final\"\x96\x01\n" +
+	"\x05final\x18\b \x01(\bR\x05final\x12\x16\n" +
+	"\x06pauses\x18\t \x01(\x04R\x06pauses\x12\x12\n" +
+	"\x04echo\x18\n" +
+	" \x01(\x04R\x04echo\"\x96\x01\n" +
 	"\x06Parcel\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x125\n" +
 	"\benvelope\x18\x02 \x01(\v2\x17.goccl.control.EnvelopeH\x00R\benvelope\x122\n" +
