@@ -27,9 +27,11 @@ func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
 			runtime.Gosched() // or the worker would start only once the caller is preempted
 		}
 	}()
-	b := new(batch)
+	var b *batch
 	if last := len(l.spare) - 1; last >= 0 {
 		b, l.spare = l.spare[last], l.spare[:last]
+	} else {
+		b = new(batch)
 	}
 	if err := c.vetGroup(b, calls); err != nil || len(calls) == 0 {
 		return err
@@ -44,20 +46,46 @@ func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
 		k := &b.calls[i]
 		k.counts, k.srcCounts = slices.Clone(k.counts), slices.Clone(k.srcCounts)
 	}
-	if l.done == nil {
-		if !c.busy.CompareAndSwap(0, 1) {
-			return c.whyTaken()
-		}
-		l.done = make(chan struct{})
-		go c.work()
+	var rest func() error
+	idle := l.done == nil
+	if idle && !c.busy.CompareAndSwap(0, 1) {
+		return c.whyTaken()
 	}
-	l.batches, sharesP = append(l.batches, b), c.engines.Background.Begin()
+	if idle && c.host.brief(b) {
+		c.countBatch(b)
+		rest = c.host.try(context.Background(), b)
+		b.forget()
+		if l.keep(b); rest == nil {
+			c.release()
+			return nil
+		}
+	} else {
+		l.batches = append(l.batches, b)
+	}
+	if sharesP = c.engines.Background.Begin(); idle {
+		l.done = make(chan struct{})
+		go c.work(rest)
+	}
 	return nil
 }
 
-func (c *Comm) work() {
+// keep takes an empty batch.
+func (l *backlog) keep(b *batch) {
 	const keptSpare = 64
+	if len(l.spare) < keptSpare {
+		l.spare = append(l.spare, b)
+	}
+}
+
+// work does the rest of a call that has been tried, if there is one, and then the backlog.
+// Errors reach the waiter through Err.
+func (c *Comm) work(rest func() error) {
 	l, ctx := &c.backlog, context.Background()
+	if rest != nil {
+		if err := rest(); err != nil {
+			_ = c.fail(ctx, err)
+		}
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for len(l.batches) > 0 {
@@ -67,13 +95,12 @@ func (c *Comm) work() {
 		if !c.engines.Aborted.Load() {
 			c.countBatch(b)
 			if err := c.run(ctx, &c.host, b); err != nil {
-				_ = c.fail(ctx, err) // it reaches the waiter through Err
+				_ = c.fail(ctx, err)
 			}
 		}
 		b.forget()
-		if l.mu.Lock(); len(l.spare) < keptSpare {
-			l.spare = append(l.spare, b)
-		}
+		l.mu.Lock()
+		l.keep(b)
 	}
 	c.engines.Background.End()
 	c.release()

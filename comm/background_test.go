@@ -100,3 +100,40 @@ func TestCloseEndsTheBackgroundQueue(t *testing.T) {
 	}
 	goleak.VerifyNone(t, goroutines)
 }
+
+// Enqueue itself begins a short call that has been made before. Whether that ends at once,
+// waits for a late rank or fails, it keeps its place in the queue.
+func TestBriefCallsAreQueuedLikeAnyOther(t *testing.T) {
+	for _, transport := range []string{"p2p", "shm", "tcp"} {
+		t.Run(transport, func(t *testing.T) {
+			t.Setenv("GOCCL_TRANSPORT", transport)
+			ctx, comms := local(t, 2)
+			data := [][]uint32{{1, 1}, {2, 2}}
+			sum := func(c *comm.Comm, n int) comm.Call {
+				b := comm.Slice(data[c.Rank()][:n])
+				return comm.AllReduce(b, b, comm.Sum)
+			}
+			together(t, comms, func(c *comm.Comm) error { return errors.Join(c.Group(ctx, sum(c, 1)), c.Group(ctx, sum(c, 2))) })
+			for _, c := range comms {
+				for range 3 {
+					if err := c.Queue().Enqueue(ctx, sum(c, 1)); err != nil {
+						t.Fatal(err)
+					}
+				}
+			}
+			together(t, comms, func(c *comm.Comm) error {
+				err := c.Queue().Wait(ctx)
+				if own, calls := data[c.Rank()], c.Counters().Calls; err != nil || own[0] != 3<<4 || calls[0].Calls != 5 {
+					return errors.Join(err, fmt.Errorf("got %v after %v", own, calls))
+				}
+				return nil
+			})
+			for _, c := range comms {
+				if err := c.Queue().Enqueue(ctx, sum(c, 1+c.Rank())); err != nil && isMismatch(trial{}, err) != nil {
+					t.Fatal(err)
+				}
+			}
+			together(t, comms, func(c *comm.Comm) error { return isMismatch(trial{}, c.Queue().Wait(ctx)) })
+		})
+	}
+}

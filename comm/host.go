@@ -25,6 +25,10 @@ type hostSide struct {
 	routes  map[*planner.Option]*engine.HostRoute
 	calls   *callCache[engine.HostCall]
 
+	// While trying, a collective leaves in rest what it would have to wait for.
+	trying bool
+	rest   func() error
+
 	legs      legCache
 	transfers []engine.HostTransfer
 	// scratch is for fusion. Peers can map it, so packing is the only copy.
@@ -84,7 +88,30 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 		}
 		p.sig, p.call = *sig, route.Prepare(call)
 	}
+	if h.trying {
+		h.rest = p.call.Try(ctx, seq, dst, src)
+		return nil
+	}
 	return p.call.Run(ctx, seq, dst, src)
+}
+
+// briefBytes is the size up to which a call takes less time than handing it to another goroutine.
+const briefBytes = 32 << 10
+
+// brief reports whether a batch is one short collective that needs no planning or link.
+func (h *hostSide) brief(b *batch) bool {
+	sig := &b.sigs[0]
+	return len(b.sigs) == 1 && int(sig.Count)*sig.Type.Size() <= briefBytes && h.calls != nil && h.calls[sig.place()].sig == *sig
+}
+
+// try begins a brief batch, and returns what [engine.HostCall.Try] does.
+func (h *hostSide) try(ctx context.Context, b *batch) (rest func() error) {
+	h.trying = true
+	if err := h.collective(ctx, &b.calls[0], &b.sigs[0]); err != nil {
+		h.rest = func() error { return err }
+	}
+	rest, h.rest, h.trying = h.rest, nil, false
+	return rest
 }
 
 func (h *hostSide) route(ctx context.Context, o *planner.Option) (route *engine.HostRoute, err error) {

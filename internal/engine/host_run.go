@@ -2,11 +2,12 @@ package engine
 
 import (
 	"context"
-	"errors"
 
 	"github.com/goccl/goccl/internal/hostmem"
+	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/plan"
+	"github.com/goccl/goccl/transport"
 )
 
 // streamBytes is the size from which an output that is not also the input
@@ -40,10 +41,34 @@ func (r *HostRoute) Prepare(c Call) HostCall {
 func (c *HostCall) Run(ctx context.Context, seq uint64, dst, src []byte) error {
 	r := c.route
 	r.start(ctx, c, c.Tag+seq*golden, dst, src)
+	r.expose(dst)
+	return r.finish(r.resume(c))
+}
+
+// Try is Run for as long as no wait outlasts a spin. Unless the call has then succeeded,
+// it returns the rest, which must be called before the engine does anything else.
+func (c *HostCall) Try(ctx context.Context, seq uint64, dst, src []byte) (rest func() error) {
+	r := c.route
+	r.start(ctx, c, c.Tag+seq*golden, dst, src)
+	r.expose(dst)
+	r.polling = true
+	err := r.resume(c)
+	for b := (spin.Backoff{Crowd: r.Crowd}); blocked(err) && len(r.streams) == 0 && b.Spin(); {
+		err = r.resume(c)
+	}
+	if r.polling = false; blocked(err) {
+		return func() error { return r.finish(r.resume(c)) }
+	} else if failure := err; failure != nil {
+		return func() error { return r.finish(failure) }
+	}
+	_ = r.finish(nil) // it adds only to an error
+	return nil
+}
+
+func (r *HostRoute) expose(dst []byte) {
 	for _, nic := range r.landers {
 		nic.Expose(r.tag, dst)
 	}
-	return r.finish(r.resume(c))
 }
 
 func (r *HostRoute) start(ctx context.Context, c *HostCall, tag uint64, dst, src []byte) {
@@ -70,7 +95,7 @@ func (r *HostRoute) finish(err error) error {
 // resume runs the call from where it last stopped.
 func (r *HostRoute) resume(c *HostCall) error {
 	if r.offered < len(r.partners) {
-		if err := r.offer(); err != nil {
+		if err := r.offer(c); err != nil {
 			return err
 		}
 	}
@@ -128,8 +153,6 @@ func (o *hostOperand) holds(c *HostCall, chunk, bytes int) bool {
 	return o.peer == nil || c.Shape.Offset(o.block, chunk)*c.size+bytes <= len(*o.buffer)
 }
 
-var errShortLoan = errors.New("the peer has lent a buffer that is too short for the call")
-
 // memory returns a chunk of a direct operand.
 func (o *hostOperand) memory(c *HostCall, chunk, bytes int) []byte {
 	offset := c.Shape.Offset(o.block, chunk) * c.size
@@ -166,7 +189,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 		o := &s.dsts[i]
 		if o.direct() {
 			if !o.holds(c, chunk, bytes) {
-				return &LinkError{o.peer.Peer, errShortLoan}
+				return &LinkError{o.peer.Peer, transport.ErrShortLoan}
 			}
 			if dsts[i] = o.memory(c, chunk, bytes); r.stream && streamed == i {
 				streamed++
@@ -180,6 +203,9 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 			}
 		}
 	}
+	if *s.fetch {
+		return r.fetchStep(c, s, chunk, dsts)
+	}
 	p.Dsts, p.Srcs, p.Count, p.Wide, p.Partial, p.Streamed = dsts, srcs, n, s.wide, s.partial, streamed
 	for i := range s.srcs {
 		o := &s.srcs[i]
@@ -188,7 +214,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 		}
 		if o.direct() {
 			if !o.holds(c, chunk, bytes) {
-				return &LinkError{o.peer.Peer, errShortLoan}
+				return &LinkError{o.peer.Peer, transport.ErrShortLoan}
 			}
 			srcs[i] = o.memory(c, chunk, bytes)
 			continue
@@ -215,7 +241,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 
 // publish frees a step's incoming messages and sends its outgoing ones.
 func (r *HostRoute) publish(s *hostStep, dsts, srcs [][]byte) error {
-	for i := range s.srcs {
+	for i := range srcs {
 		o := &s.srcs[i]
 		if o.peer == nil {
 			continue

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"slices"
 
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels"
@@ -127,8 +126,9 @@ func (h *Host) drive(ctx context.Context, list []HostTransfer) error {
 			before, next := line.route.progress, line.next
 			err := line.resume(ctx, len(t.active) > 1 || !copied)
 			if err == nil {
-				t.active, i = slices.Delete(t.active, i, i+1), i-1
-			} else if err != errBlocked { //nolint:errorlint // it is never wrapped, and this is hot
+				last := len(t.active) - 1
+				t.active[i], t.active, i = t.active[last], t.active[:last], i-1
+			} else if !blocked(err) {
 				return err
 			}
 			moved = moved || err == nil || line.route.progress != before || line.next != next
@@ -163,9 +163,7 @@ func (l *hostLine) start(ctx context.Context) {
 		l.count++
 	}
 	l.route.start(ctx, &l.call, x.Tag+l.count*golden, x.Dst, x.Src)
-	for _, nic := range l.route.landers {
-		nic.Expose(l.route.tag, x.Dst)
-	}
+	l.route.expose(x.Dst)
 }
 
 // resume returns nil once the line has done all its transfers.

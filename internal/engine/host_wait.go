@@ -10,6 +10,8 @@ import (
 
 var errBlocked = errors.New("the call would have to wait")
 
+func blocked(err error) bool { return err == errBlocked } //nolint:errorlint // it is never wrapped, and this is hot
+
 // flushNap bounds a sleep on one link while another has data to push.
 const flushNap = 100 * time.Microsecond
 

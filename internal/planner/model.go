@@ -35,6 +35,7 @@ type model struct {
 	fixed      [protocols]float64 // seconds per call
 	laneBytes  int                // of a block, that justify one more lane
 	chunkBytes int                // the most that stays in cache
+	fetchBytes int                // from which a peer copies straight from a private input
 	gated      bool
 	hostCopies int  // of each device link, in host memory
 	mappable   bool // some ranks may be able to map each other's buffers
@@ -101,13 +102,13 @@ func newFabric(j *Job, w Wiring, device bool) fabric {
 func ForHost(j *Job, w Wiring) *Planner {
 	m := model{
 		fabric: newFabric(j, w, false), scratch: j.registrable(hostScratch, 2), maxChannels: ring.MaxRings,
-		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk,
+		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk, fetchBytes: math.MaxInt,
 	}
 	if j.processes == 1 && j.Transports.Has(config.P2P) {
 		m.mappedShare = 1
 	}
 	if j.sharesMemory() && j.Crowding(0) <= 1 {
-		m.chunkBytes = cachedHostChunk
+		m.chunkBytes, m.fetchBytes = cachedHostChunk, fetchBytes
 	} else if len(j.Hosts) == 1 && j.Transports == config.TCP {
 		m.chunkBytes = loopbackChunk
 	}

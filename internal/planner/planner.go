@@ -73,6 +73,8 @@ type Choice struct {
 	// Expose says that the ranks offer each other their buffers. That saves copies,
 	// but costs a round trip and makes a sender wait for its receiver.
 	Expose bool
+	// Fetch says that on the host peers copy straight from private inputs too, where they can.
+	Fetch bool
 	// Seconds is the model's prediction.
 	Seconds float64
 }
@@ -197,6 +199,9 @@ func (p *Planner) Tune(o *Option, r *Request) Choice {
 	if !mappable || message <= exposedBytes {
 		consider(false, false)
 	}
+	// The root of a Scatter would otherwise make the first copy for every peer.
+	fansOut := r.Collective == plan.Scatter && p.model.Size() > 2
+	best.Fetch = best.Expose && !r.Collective.Reduces() && (message >= p.model.fetchBytes || fansOut)
 	return best
 }
 

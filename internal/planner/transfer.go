@@ -51,6 +51,6 @@ func (p *Planner) Transfer(count, elementSize int) Choice {
 	chunk = min(g.SlotBytes, ceilDiv(chunk, alignBytes)*alignBytes)
 	return Choice{
 		Option: p.transfer, Shape: plan.Shape{Count: count, BlockLen: count, ChunkLen: chunk / elementSize},
-		Lanes: lanes, Expose: p.model.mappable && bytes > eager,
+		Lanes: lanes, Expose: p.model.mappable && bytes > eager, Fetch: bytes >= p.model.fetchBytes,
 	}
 }

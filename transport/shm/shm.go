@@ -13,7 +13,10 @@ import (
 )
 
 // Transport implements transport.Transport.
-type Transport struct{}
+type Transport struct {
+	// NoFetch keeps this rank and its peers from reading each other's private memory.
+	NoFetch bool
+}
 
 // Kind implements transport.Transport.
 func (Transport) Kind() config.Transports { return config.SHM }
@@ -37,18 +40,23 @@ type hostLink struct {
 	in, out []byte
 	lender
 	borrower
+	fetcher
 }
 
 // Host implements transport.Transport.
-func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
+func (t Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
 	conn, in, out, err := connect(ctx, p, slots.InboxBytes(slotBytes), hostmem.FirstTouch)
 	if err != nil {
 		return nil, err
 	}
-	return &hostLink{
+	l := &hostLink{
 		Link: slots.NewLink(in, out, slotBytes, p.Leads()), conn: conn, in: in, out: out,
 		lender: lender{sent: map[*hostmem.Region]bool{}}, borrower: borrower{mapped: map[uint64][]byte{}},
-	}, nil
+	}
+	if err := l.introduce(ctx, p, conn, !t.NoFetch); err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
 }
 
 func (l *hostLink) Close() error {
