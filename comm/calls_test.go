@@ -243,7 +243,7 @@ const launchLog = "GOCCL_TEST_LAUNCHES"
 // launches returns the blocks of each kernel that the emulator has launched for this process.
 func launches() (blocks []int) {
 	text, _ := os.ReadFile(fmt.Sprint(os.Getenv(launchLog), os.Getpid())) // absent before the first
-	for _, line := range strings.Fields(string(text)) {
+	for line := range strings.FieldsSeq(string(text)) {
 		n, _ := strconv.Atoi(line)
 		blocks = append(blocks, n)
 	}

@@ -244,7 +244,7 @@ func (g *gpuSide) transfer(peer int, dst, src *Buffer, sig *signature) {
 		g.unmatched -= mix(uint64(peer)<<32, uint64(self))
 	}
 	for _, leg := range g.legs.of(g.planner, sig, peer == g.comm.rank) {
-		t := engine.DeviceTransfer{Transfer: engine.Transfer{Peer: peer, Send: src.Type() != 0, Call: leg.Call}, Lanes: leg.lanes}
+		t := engine.DeviceTransfer{Peer: peer, Send: src.Type() != 0, Call: leg.Call, Lanes: leg.lanes}
 		t.After = g.comm.history.calls.Load()
 		if leg.token {
 			t.Dst.Ptr, t.Src.Ptr = g.engine.Load().Tokens()

@@ -44,14 +44,14 @@ func (c *Comm) startDevice(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	card := gpuCard{GPU: planner.GPU{UUID: own.UUID, ResidentBlocks: int32(own.ResidentBlocks), MaxBlocks: int32(c.config.MaxCTAs), MPS: own.MPS}}
+	card := gpuCard{UUID: own.UUID, ResidentBlocks: int32(own.ResidentBlocks), MaxBlocks: int32(c.config.MaxCTAs), MPS: own.MPS}
 	f := c.family
 	if f.divided.Load() {
 		f.guessBlocks(card.GPU)
 		card.bid = f.bid(true)
 		defer f.withdraw(card.bid)
 	}
-	cards, err := gather(ctx, c, "gpus", card)
+	cards, err := c.gather(ctx, "gpus", card)
 	if err != nil {
 		return err
 	}

@@ -14,7 +14,7 @@ import (
 
 // setenv takes settings as a shell does.
 func setenv(t *testing.T, assignments string) {
-	for _, assignment := range strings.Fields(assignments) {
+	for assignment := range strings.FieldsSeq(assignments) {
 		name, value, _ := strings.Cut(assignment, "=")
 		t.Setenv(name, value)
 	}

@@ -81,8 +81,7 @@ func ExampleRankError() {
 	defer comms[0].Close()
 	comms[1].Close()
 
-	var lost *comm.RankError
-	if errors.As(comms[0].Barrier(ctx), &lost) {
+	if lost, ok := errors.AsType[*comm.RankError](comms[0].Barrier(ctx)); ok {
 		fmt.Println("lost rank", lost.Rank)
 	}
 	// Output: lost rank 1

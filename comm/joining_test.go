@@ -45,7 +45,7 @@ func startRankHere(t *testing.T, program, env string, rank int) *process {
 func TestAbsentRankIsNamedInEveryProcess(t *testing.T) {
 	env := freeRendezvous(t, 4) + "NCCL_DEBUG=INFO"
 	others := []*process{startRankHere(t, "sum", env, 0), startRankHere(t, "sum", env, 1)}
-	for _, entry := range strings.Fields(env + " RANK=3 GOCCL_TOKEN= NCCL_DEBUG=") {
+	for entry := range strings.FieldsSeq(env + " RANK=3 GOCCL_TOKEN= NCCL_DEBUG=") {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv(name, value)
 	}

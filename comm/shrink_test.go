@@ -123,7 +123,7 @@ func die() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }
 
 // ranksOf reads a pseudo-setting's list of ranks.
 func ranksOf(text string) (ranks []int) {
-	for _, field := range strings.Split(text, ",") {
+	for field := range strings.SplitSeq(text, ",") {
 		if rank, err := strconv.Atoi(field); err == nil {
 			ranks = append(ranks, rank)
 		}
@@ -134,7 +134,7 @@ func ranksOf(text string) (ranks []int) {
 // Each wave of victims is in the numbering of its time. Its first dies during calls, and
 // the rest just as they would call Shrink.
 var wavesOfDeaths = shrinking("waves of deaths", func(r *rank, w *workspace) error {
-	for _, wave := range strings.Fields(r.Env[victimKey]) {
+	for wave := range strings.FieldsSeq(r.Env[victimKey]) {
 		victims := ranksOf(wave)
 		if err := r.Barrier(r.ctx); err == nil && r.Rank() == victims[0] {
 			time.AfterFunc(soon, die)

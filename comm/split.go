@@ -64,7 +64,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	if device := c.gpu.engine.Load(); device != nil {
 		card.Captured = device.Captured()
 	}
-	cards, err := gather(ctx, c, "split", card)
+	cards, err := c.gather(ctx, "split", card)
 	onDevice := c.gpu.planner != nil
 	if err == nil && first && onDevice {
 		err = c.restartDevice(ctx, cards)
@@ -96,7 +96,7 @@ type splitCard struct {
 }
 
 // gather returns every rank's card.
-func gather[T gpuCard | splitCard](ctx context.Context, c *Comm, topic string, card T) ([]T, error) {
+func (c *Comm) gather[T gpuCard | splitCard](ctx context.Context, topic string, card T) ([]T, error) {
 	cards, err := c.plane.Gather(ctx, topic, hostmem.AsBytes([]T{card}))
 	if err != nil {
 		return nil, err

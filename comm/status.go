@@ -56,7 +56,7 @@ func (b *board) noteShrink(c *Comm, survivors []int) {
 
 // report serves the control plane. It waits for no call.
 func (f *family) report() []byte {
-	r := status.Report{Process: status.Process{PID: os.Getpid()}}
+	r := status.Report{PID: os.Getpid()}
 	r.Host, _ = os.Hostname()
 	if len(os.Args) > 0 {
 		r.Program = filepath.Base(os.Args[0])

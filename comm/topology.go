@@ -44,7 +44,7 @@ func (c *Comm) agreeOnHosts(ctx context.Context) (err error) {
 	if len(c.job.Hosts) == 1 && !c.job.Overlaid {
 		return c.dump(t.machine.XML)
 	}
-	view := planner.View{XML: string(t.machine.XML()), Seat: planner.Seat{NUMA: c.nodeOf(c.rank)}}
+	view := planner.View{XML: string(t.machine.XML()), NUMA: c.nodeOf(c.rank)}
 	if c.job.Overlaid {
 		host, seat := c.family.job.Place(c.family.rank)
 		if ranks, gpus := len(c.family.job.Hosts[host]), len(t.machine.GPUs); ranks > gpus {
@@ -99,7 +99,7 @@ func (c *Comm) agreeOnGPUs(ctx context.Context, own *cuda.Device, gpus []planner
 		return nil, hostmem.FirstTouch, err
 	}
 	m, g, described := found.machine, found.gpu, found.listed
-	view, node := planner.View{XML: string(m.XML()), Seat: planner.Seat{NUMA: g.NUMA().Number}}, hostmem.OnNode(g.NUMA().Number)
+	view, node := planner.View{XML: string(m.XML()), NUMA: g.NUMA().Number}, hostmem.OnNode(g.NUMA().Number)
 	switch {
 	case c.job.Overlaid:
 		return c.topology.wiring, node, nil

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -263,9 +264,7 @@ func (d drama) play(t *testing.T) map[int]outcome {
 // In these, ranks 0 and 1 miss an average that the others get.
 func apart(step int, more map[int]death) drama {
 	d := drama{Ranks: 4, Laggards: []int{0, 1}, LagAt: step, Deaths: map[int]death{3: {Point: afterStep, Step: step}}}
-	for rank, fate := range more {
-		d.Deaths[rank] = fate
-	}
+	maps.Copy(d.Deaths, more)
 	return d
 }
 

@@ -62,7 +62,7 @@ type stance struct {
 
 // Host returns a proven link for host memory.
 func (c *Chooser) Host(ctx context.Context, p *Pair, slotBytes int) (Link, config.Transports, error) {
-	return choose(ctx, c, p, "host", func(ctx context.Context, t Transport, p *Pair) (Link, error) {
+	return c.choose(ctx, p, "host", func(ctx context.Context, t Transport, p *Pair) (Link, error) {
 		link, err := t.Host(ctx, p, slotBytes)
 		if err != nil {
 			return nil, err
@@ -76,7 +76,7 @@ func (c *Chooser) Host(ctx context.Context, p *Pair, slotBytes int) (Link, confi
 
 // Device returns a proven link for device memory.
 func (c *Chooser) Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*DeviceLink, config.Transports, error) {
-	return choose(ctx, c, p, "device", func(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
+	return c.choose(ctx, p, "device", func(ctx context.Context, t Transport, p *Pair) (*DeviceLink, error) {
 		link, err := spec.dial(ctx, t, p)
 		// A relay has proven its own way, with a pattern in both directions. What is left
 		// is one GPU's own memory or the host's, where a copy crosses to no other device.
@@ -91,10 +91,10 @@ func (c *Chooser) Device(ctx context.Context, p *Pair, spec *DeviceSpec) (*Devic
 
 type dialer[L io.Closer] func(context.Context, Transport, *Pair) (L, error)
 
-func choose[L io.Closer](ctx context.Context, c *Chooser, p *Pair, memory string, dial dialer[L]) (L, config.Transports, error) {
+func (c *Chooser) choose[L io.Closer](ctx context.Context, p *Pair, memory string, dial dialer[L]) (L, config.Transports, error) {
 	var none L
 	// This also waits, for as long as ctx allows, until the peer is present.
-	theirs, err := Swap(ctx, p, stance{c.bans(p.Rank), c.Config.Strict})
+	theirs, err := p.Swap(ctx, stance{c.bans(p.Rank), c.Config.Strict})
 	if err != nil {
 		return none, 0, err
 	}
@@ -180,7 +180,7 @@ func attempt[L io.Closer](ctx context.Context, t Transport, p *Pair, dial dialer
 	heard := make(chan error, 1)
 	go func() {
 		var err error
-		if theirs, err = hear[string](ctx, verdicts); err != nil {
+		if theirs, err = verdicts.hear[string](ctx); err != nil {
 			cancel(err)
 		} else if theirs != "" {
 			cancel(fmt.Errorf("rank %d: %s", p.Peer, theirs))
@@ -196,7 +196,7 @@ func attempt[L io.Closer](ctx context.Context, t Transport, p *Pair, dial dialer
 		}
 		ours = oneLine(failure)
 	}
-	err = errors.Join(tell(ctx, verdicts, ours), <-heard)
+	err = errors.Join(verdicts.tell(ctx, ours), <-heard)
 	switch {
 	case failure == nil && (err != nil || theirs != ""):
 		failure = errors.Join(fmt.Errorf("rank %d: %s", p.Peer, theirs), link.Close())
@@ -213,7 +213,7 @@ func swapPattern(ctx context.Context, p *Pair, n int, put func([]byte) error, ge
 	if err := put(pattern); err != nil {
 		return err
 	}
-	want, err := Swap(ctx, p, pattern)
+	want, err := p.Swap(ctx, pattern)
 	if err != nil {
 		return err
 	}

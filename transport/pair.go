@@ -53,7 +53,7 @@ func (p *Pair) within(topic string) *Pair {
 	return &inner
 }
 
-func tell[T any](ctx context.Context, p *Pair, value T) error {
+func (p *Pair) tell[T any](ctx context.Context, value T) error {
 	msg, err := json.Marshal(value)
 	if err != nil {
 		return err
@@ -61,7 +61,7 @@ func tell[T any](ctx context.Context, p *Pair, value T) error {
 	return p.Post.Send(ctx, p.Peer, p.Topic, msg)
 }
 
-func hear[T any](ctx context.Context, p *Pair) (T, error) {
+func (p *Pair) hear[T any](ctx context.Context) (T, error) {
 	var value T
 	msg, err := p.Post.Recv(ctx, p.Peer, p.Topic)
 	if err != nil {
@@ -74,9 +74,9 @@ func hear[T any](ctx context.Context, p *Pair) (T, error) {
 }
 
 // Swap sends a value to the peer and returns the peer's.
-func Swap[T any](ctx context.Context, p *Pair, ours T) (T, error) {
-	if err := tell(ctx, p, ours); err != nil {
+func (p *Pair) Swap[T any](ctx context.Context, ours T) (T, error) {
+	if err := p.tell(ctx, ours); err != nil {
 		return ours, err
 	}
-	return hear[T](ctx, p)
+	return p.hear[T](ctx)
 }

@@ -118,7 +118,7 @@ func (p *Pair) listen(ctx context.Context, places []place) (*Bundle, error) {
 	if len(inv.Addresses) == 0 {
 		return nil, errors.Join(failures...)
 	}
-	if err := tell(ctx, p, inv); err != nil {
+	if err := p.tell(ctx, inv); err != nil {
 		return nil, err
 	}
 	b := new(Bundle)
@@ -140,7 +140,7 @@ func (p *Pair) listen(ctx context.Context, places []place) (*Bundle, error) {
 }
 
 func (p *Pair) dial(ctx context.Context, network string) (*Bundle, error) {
-	inv, err := hear[invitation](ctx, p)
+	inv, err := p.hear[invitation](ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -200,7 +200,7 @@ func (t *trial) time(ctx context.Context, r *harness.Rank, c harness.Case, m har
 	if err != nil {
 		return 0, fmt.Errorf("%s: %w", t.algorithm, err)
 	}
-	all, err := harness.Share(ctx, r, mine)
+	all, err := r.Share(ctx, mine)
 	if err != nil {
 		return 0, err
 	}

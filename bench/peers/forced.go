@@ -61,7 +61,7 @@ func (d driver) trials(ctx context.Context, r *harness.Rank, c harness.Case) ([]
 		r.Use(i)
 		route, err := r.Route(c)
 		if err != nil && r.GPU() != nil { // there is no route before a first device call
-			if _, err = harness.Share(ctx, r, 0); err == nil {
+			if _, err = r.Share(ctx, 0); err == nil {
 				route, err = r.Route(c)
 			}
 		}

@@ -76,7 +76,7 @@ func (f *topoFlags) check(cmd *cobra.Command, args []string) ([]int, error) {
 
 func parseGPUList(list string) ([]int, error) {
 	var devs []int
-	for _, item := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
+	for item := range strings.FieldsSeq(strings.ReplaceAll(list, ",", " ")) {
 		from, to, isRange := strings.Cut(item, "-")
 		if !isRange {
 			to = from

@@ -82,7 +82,7 @@ func (r *topoReport) caption() []string {
 		prediction += " over RDMA, " + number(r.TCPBusGBps) + " GB/s over TCP"
 	}
 	lines = append(lines, prediction, "Limit (red):")
-	for _, word := range strings.Fields(r.Limit) {
+	for word := range strings.FieldsSeq(r.Limit) {
 		if len(lines[len(lines)-1])+len(word) > width {
 			lines = append(lines, "   ")
 		}

@@ -52,22 +52,22 @@ func run(folder string) error {
 		return err
 	}
 	// The ranks start from different parameters, and get those of rank 0.
-	m, err := newModel(data, int64(c.Rank()))
+	n, err := newNetwork(data, int64(c.Rank()))
 	if err != nil {
 		return err
 	}
-	r, err := replicate(ctx, c, m)
+	r, err := replicate(ctx, c, n)
 	if err != nil {
 		return err
 	}
 	defer r.Close()
 
 	err = r.Run(ctx, *steps, func(step int) error {
-		loss, err := r.learn(ctx, data.Train, sampler.Batch(step, r.Comm()))
+		local, err := r.learn(ctx, data.Train, sampler.Batch(step, r.Comm()))
 		if err != nil || (step+1)%*every != 0 {
 			return err
 		}
-		sums := []float64{loss.sum, loss.examples}
+		sums := []float64{local.sum, local.examples}
 		if err = r.Comm().AllReduce(ctx, comm.Slice(sums), comm.Slice(sums), comm.Sum); err == nil && r.Comm().Rank() == 0 {
 			fmt.Printf("step %d/%d  loss %.6f  ranks %d\n", step+1, *steps, sums[0]/sums[1], r.Comm().Size())
 		}
@@ -76,11 +76,11 @@ func run(folder string) error {
 	if err != nil {
 		return err
 	}
-	return conclude(r.Comm(), m, data.Test)
+	return conclude(r.Comm(), n, data.Test)
 }
 
-func conclude(c *comm.Comm, m *model, test images.Set) error {
-	hash, err := m.hash()
+func conclude(c *comm.Comm, n *network, test images.Set) error {
+	hash, err := n.hash()
 	if err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func conclude(c *comm.Comm, m *model, test images.Set) error {
 	if c.Rank() != 0 {
 		return nil
 	}
-	accuracy, err := m.accuracy(test)
+	accuracy, err := n.accuracy(test)
 	if err == nil {
 		fmt.Printf("final test: accuracy %.2f%%\n", 100*accuracy)
 	}

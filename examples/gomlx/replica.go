@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/gomlx/gomlx/pkg/core/shapes"
-	"github.com/gomlx/gomlx/pkg/core/tensors"
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/tensors"
 
 	"github.com/goccl/goccl/comm"
 	"github.com/goccl/goccl/ddp"
@@ -15,28 +15,28 @@ import (
 // replica is all that joins GoMLX to goccl.
 type replica struct {
 	*ddp.Replica
-	model *model
+	network *network
 }
 
 // replicate gives ddp copies of the variables, since GoMLX replaces their tensors in every step.
-func replicate(ctx context.Context, c *comm.Comm, m *model) (replica, error) {
+func replicate(ctx context.Context, c *comm.Comm, n *network) (replica, error) {
 	var params []ddp.Param
-	var copies []comm.Buffer // of m.variables
-	for _, v := range m.weights {
+	var copies []comm.Buffer // of n.variables
+	for _, v := range n.weights {
 		params = append(params, ddp.Slices(make([]float32, v.Shape().Size()), nil))
 		copies = append(copies, params[len(params)-1].Value)
 	}
-	for _, v := range m.state {
-		copies = append(copies, comm.Slice(make([]byte, v.Shape().Memory())))
+	for _, v := range n.state {
+		copies = append(copies, comm.Slice(make([]byte, v.Shape().ByteSize())))
 	}
 	fill := func() (err error) {
-		for i, v := range m.variables() {
+		for i, v := range n.variables() {
 			err = errors.Join(err, fromTensor(copies[i], v.MustValue()))
 		}
 		return err
 	}
 	apply := func() error {
-		for i, v := range m.variables() {
+		for i, v := range n.variables() {
 			value, err := toTensor(copies[i], v.Shape())
 			if err != nil {
 				return err
@@ -48,7 +48,7 @@ func replicate(ctx context.Context, c *comm.Comm, m *model) (replica, error) {
 		return nil
 	}
 	r, err := ddp.New(ctx, c, params, ddp.WithState(copies[len(params):]...), ddp.WithMirror(fill, apply))
-	return replica{r, m}, err
+	return replica{r, n}, err
 }
 
 func fromTensor(dst comm.Buffer, src *tensors.Tensor) error {
@@ -60,13 +60,13 @@ func toTensor(src comm.Buffer, shape shapes.Shape) (*tensors.Tensor, error) {
 	return t, t.MutableBytes(func(data []byte) { copy(data, src.Bytes()) })
 }
 
-// loss is that of one rank's examples.
-type loss struct{ sum, examples float64 }
+// localLoss is that of one rank's examples.
+type localLoss struct{ sum, examples float64 }
 
 // learn makes one step. GoMLX gives all gradients at once, so there is no use for Ready.
-func (r replica) learn(ctx context.Context, set images.Set, batch []int) (l loss, err error) {
+func (r replica) learn(ctx context.Context, set images.Set, batch []int) (l localLoss, err error) {
 	if len(batch) > 0 {
-		outputs, err := r.model.gradients.Exec(inputs(set, batch)...)
+		outputs, err := r.network.gradients.Call(inputs(set, batch)...)
 		if err != nil {
 			return l, err
 		}
@@ -80,13 +80,13 @@ func (r replica) learn(ctx context.Context, set images.Set, batch []int) (l loss
 	}
 	r.Begin(ctx, len(batch))
 	return l, r.Step(ctx, func() (err error) {
-		gradients := make([]any, len(r.model.weights))
-		for i, v := range r.model.weights {
+		gradients := make([]any, len(r.network.weights))
+		for i, v := range r.network.weights {
 			if gradients[i], err = toTensor(r.Grad(i), v.Shape()); err != nil {
 				return err
 			}
 		}
-		_, err = r.model.update.Exec(gradients...)
+		_, err = r.network.update.Call(gradients...)
 		return err
 	})
 }

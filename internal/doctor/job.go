@@ -84,7 +84,7 @@ func (v *visit) consult(ctx context.Context) error {
 		return err
 	}
 	defer v.comm.Close()
-	if v.cards, err = share(ctx, v, v.card()); err != nil {
+	if v.cards, err = v.share(ctx, v.card()); err != nil {
 		return err
 	}
 	if rank := v.comm.Rank(); slices.Index(v.cards, v.cards[rank]) != rank {
@@ -110,7 +110,7 @@ func (v *visit) card() card {
 
 // mergeFindings adds every rank's findings to the report, or replaces its own by them.
 func (v *visit) mergeFindings(ctx context.Context, ours []Finding, replace bool) error {
-	all, err := share(ctx, v, ours)
+	all, err := v.share(ctx, ours)
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (v *visit) mergeFindings(ctx context.Context, ours []Finding, replace bool)
 }
 
 // share returns every rank's value. It outwaits a rank whose own step takes all its time.
-func share[T any](ctx context.Context, v *visit, ours T) ([]T, error) {
+func (v *visit) share[T any](ctx context.Context, ours T) ([]T, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*v.patience)
 	defer cancel()
 	text, err := json.Marshal(ours)

@@ -77,7 +77,7 @@ func rate(gbps float64) string {
 // wrap writes text after head, and indents its further lines as far.
 func wrap(b *strings.Builder, head, text string) {
 	line, empty := head, true
-	for _, word := range strings.Fields(printable.Text(text)) {
+	for word := range strings.FieldsSeq(printable.Text(text)) {
 		if !empty && len(line)+1+len(word) > textWidth {
 			b.WriteString(line + "\n")
 			line, empty = strings.Repeat(" ", len(head)), true

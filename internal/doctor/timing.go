@@ -34,7 +34,7 @@ func (v *visit) checkLinks(ctx context.Context) error {
 	}
 	// A driver that has failed its host's check is left alone.
 	failed := slices.ContainsFunc(v.exam.report.Findings, func(f Finding) bool { return f.Check == "cuda" && f.Level == Fault })
-	equipped, err := share(ctx, v, !failed && v.hasGPU())
+	equipped, err := v.share(ctx, !failed && v.hasGPU())
 	if err != nil || !slices.Contains(equipped, true) {
 		return err
 	}
@@ -58,7 +58,7 @@ func (v *visit) timeGPUs(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	busIDs, err := share(ctx, v, device.BusID)
+	busIDs, err := v.share(ctx, device.BusID)
 	if err != nil {
 		return err
 	}
@@ -97,7 +97,7 @@ func (v *visit) timeAll(ctx context.Context, buffer comm.Buffer, busIDs []string
 			}
 		}
 	}
-	all, err := share(ctx, v, ours)
+	all, err := v.share(ctx, ours)
 	if err == nil {
 		v.exam.judge(slices.Concat(all...))
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -310,8 +311,8 @@ func (d *Device) Close() error {
 
 func (d *Device) release() error {
 	var err error
-	for i := len(d.cleanups) - 1; i >= 0; i-- {
-		err = errors.Join(err, d.cleanups[i]())
+	for _, cleanup := range slices.Backward(d.cleanups) {
+		err = errors.Join(err, cleanup())
 	}
 	return err
 }

@@ -114,7 +114,7 @@ func (d *Device) dial(ctx context.Context, set *linkSet, peer int, topic string)
 	if err != nil {
 		return nil, err
 	}
-	return &deviceLink{DeviceLink: link, Traffic: Traffic{Peer: peer, Transport: kind}}, nil
+	return &deviceLink{DeviceLink: link, Peer: peer, Transport: kind}, nil
 }
 
 // closeAll closes links side by side, since a relay lingers for its peer.
@@ -128,7 +128,7 @@ func closeAll(links []*deviceLink) error {
 
 func (d *Device) connect(ctx context.Context, set *linkSet, peers []int) error {
 	peers = slices.DeleteFunc(peers, func(peer int) bool { return set.byID[peer] != nil })
-	made, err := connectAll(ctx, d.Rank, peers, func(ctx context.Context, peer int) (*deviceLink, error) {
+	made, err := d.connectAll(ctx, peers, func(ctx context.Context, peer int) (*deviceLink, error) {
 		return d.dial(ctx, set, peer, fmt.Sprint(set.spec.Geometry))
 	})
 	made = slices.DeleteFunc(made, func(l *deviceLink) bool { return l == nil })

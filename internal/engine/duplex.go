@@ -74,7 +74,7 @@ func (d *duplexes[L]) start(peer int, summon bool) *duplex[L] {
 			}
 		}
 		var links []*L
-		links, x.err = connectAll(d.rank.Life, d.rank, []int{inbound: peer, outbound: d.rank.Self}, func(ctx context.Context, sender int) (*L, error) {
+		links, x.err = d.rank.connectAll(d.rank.Life, []int{inbound: peer, outbound: d.rank.Self}, func(ctx context.Context, sender int) (*L, error) {
 			direction := inbound
 			if sender != peer {
 				direction = outbound

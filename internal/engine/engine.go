@@ -123,7 +123,7 @@ func (r *Rank) await(ctx context.Context, done func() (bool, error)) error {
 // connectAll dials many peers at once, or ranks would wait for each other in a chain. Both
 // ends give a pair the same turn, so the earliest that is left is always being dialled by
 // both. It returns the links that were made, in the order of peers, also on failure.
-func connectAll[L any](ctx context.Context, r *Rank, peers []int, dial func(ctx context.Context, peer int) (*L, error)) ([]*L, error) {
+func (r *Rank) connectAll[L any](ctx context.Context, peers []int, dial func(ctx context.Context, peer int) (*L, error)) ([]*L, error) {
 	links := make([]*L, len(peers))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(max(2, r.Dials))

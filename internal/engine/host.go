@@ -121,7 +121,7 @@ func NewHost(r *Rank, transferSlot func() int) *Host {
 func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRoute, error) {
 	ranks := p.Peers()
 	missing := slices.DeleteFunc(slices.Clone(ranks), func(peer int) bool { return h.peers[hostKey{peer, slotBytes}] != nil })
-	made, err := connectAll(ctx, h.Rank, missing, func(ctx context.Context, peer int) (*hostPeer, error) {
+	made, err := h.connectAll(ctx, missing, func(ctx context.Context, peer int) (*hostPeer, error) {
 		return h.connect(ctx, peer, fmt.Sprint("host/", slotBytes), slotBytes, forCollectives)
 	})
 	for _, peer := range made {

@@ -84,14 +84,14 @@ func (s *Spares) Trim(room int, bytes func(slotBytes int) int) (err error) {
 func (h *Host) inherit(ctx context.Context, pair transport.Pair, use linkUse) (spare, error) {
 	pair.Topic += "/spare"
 	ours := h.Spares.take(use)
-	theirs, err := transport.Swap(ctx, &pair, ours.name)
+	theirs, err := pair.Swap(ctx, ours.name)
 	if ours.link == nil {
 		return ours, err
 	}
 	if err == nil && theirs == ours.name {
 		var bothEmpty bool
 		empty := h.provesEmpty(ctx, ours.link, h.Name+pair.Topic)
-		if bothEmpty, err = transport.Swap(ctx, &pair, empty); err == nil && empty && bothEmpty {
+		if bothEmpty, err = pair.Swap(ctx, empty); err == nil && empty && bothEmpty {
 			return ours, nil
 		}
 	}

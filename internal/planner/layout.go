@@ -67,7 +67,7 @@ type Layout struct {
 // the whole machine, with the GPUs that no rank uses. Call Search to finish it.
 func NewLayout(views []View, rules Rules, networked bool) (*Layout, *topo.Machine, error) {
 	var machines []*topo.Machine
-	l := &Layout{Sketch: Sketch{Rules: rules, Networked: networked}}
+	l := &Layout{Rules: rules, Networked: networked}
 	seen := map[string]bool{}
 	for _, v := range views {
 		if l.Seats = append(l.Seats, v.Seat); seen[v.XML] {
@@ -126,7 +126,7 @@ func (l *Layout) Kind() []byte {
 
 // plainLayout is that of a host whose ranks are all equally near each other.
 func plainLayout(seats int) *Layout {
-	return &Layout{Sketch: Sketch{Seats: make([]Seat, seats)}, Rings: []Tour{{ring.Identity(seats), -1, -1}}}
+	return &Layout{Seats: make([]Seat, seats), Rings: []Tour{{ring.Identity(seats), -1, -1}}}
 }
 
 // wired reports whether the host's ranks sit on GPUs with known links.

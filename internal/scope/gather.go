@@ -13,7 +13,7 @@ import (
 // back down: 2 log2(ranks) rounds, and two messages for each rank.
 func (s *Scope) Gather(ctx context.Context, topic string, mine []byte) ([][]byte, error) {
 	if s.root() {
-		return during(ctx, s, func(ctx context.Context) ([][]byte, error) { return s.hub.plane.Gather(ctx, topic, mine) }, s.healthy)
+		return s.during(ctx, func(ctx context.Context) ([][]byte, error) { return s.hub.plane.Gather(ctx, topic, mine) }, s.healthy)
 	}
 	topic = "gather/" + topic
 	held := append(binary.LittleEndian.AppendUint32(nil, uint32(len(mine))), mine...)

@@ -178,7 +178,7 @@ func (s *Scope) presenceLocked(rank int) *presence {
 }
 
 // during runs an operation of the plane, and ends it when any of others ends.
-func during[T any](ctx context.Context, s *Scope, operation func(context.Context) (T, error), others ...context.Context) (T, error) {
+func (s *Scope) during[T any](ctx context.Context, operation func(context.Context) (T, error), others ...context.Context) (T, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	for _, other := range others {
@@ -211,7 +211,7 @@ func (s *Scope) Send(ctx context.Context, peer int, topic string, msg []byte) er
 	if err := context.Cause(s.presence(peer)); err != nil {
 		return err
 	}
-	_, err := during(ctx, s, func(ctx context.Context) (none struct{}, _ error) {
+	_, err := s.during(ctx, func(ctx context.Context) (none struct{}, _ error) {
 		return none, s.mail().Send(ctx, s.JobRank(peer), s.name+topic, msg)
 	}, s.healthy)
 	return err
@@ -219,7 +219,7 @@ func (s *Scope) Send(ctx context.Context, peer int, topic string, msg []byte) er
 
 // Recv is [control.Plane.Recv].
 func (s *Scope) Recv(ctx context.Context, peer int, topic string) ([]byte, error) {
-	return during(ctx, s, func(ctx context.Context) ([]byte, error) {
+	return s.during(ctx, func(ctx context.Context) ([]byte, error) {
 		return s.mail().Recv(ctx, s.JobRank(peer), s.name+topic)
 	}, s.healthy, s.presence(peer))
 }
@@ -227,7 +227,7 @@ func (s *Scope) Recv(ctx context.Context, peer int, topic string) ([]byte, error
 // Ask is [control.Plane.Ask]. The answer of a scope that is not open yet is empty,
 // but its Answer still gets the question later.
 func (s *Scope) Ask(ctx context.Context, peer int, question []byte) ([]byte, error) {
-	reply, err := during(ctx, s, func(ctx context.Context) ([]byte, error) {
+	reply, err := s.during(ctx, func(ctx context.Context) ([]byte, error) {
 		return s.hub.ask(ctx, s.members[peer], kindQuestion, question)
 	})
 	if errors.Is(err, errGone) {

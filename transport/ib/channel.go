@@ -148,7 +148,7 @@ func (c *channel) open(ctx context.Context, p *transport.Pair, ours offer, windo
 		return err
 	}
 	c.tasks.Go(func() { c.end(c.standby.read()) })
-	if c.theirs, err = transport.Swap(ctx, c.pair, c.ours); err != nil {
+	if c.theirs, err = c.pair.Swap(ctx, c.ours); err != nil {
 		return err
 	}
 	if c.stripes, c.spares = pairings(c.ours, c.theirs); !p.Leads() {

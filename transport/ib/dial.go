@@ -37,7 +37,7 @@ func agree[T any](ctx context.Context, p *transport.Pair, ours T, failure error)
 	if failure != nil {
 		told.Failure = failure.Error()
 	}
-	theirs, err := transport.Swap(ctx, p, told)
+	theirs, err := p.Swap(ctx, told)
 	if theirs.Failure != "" {
 		err = fmt.Errorf("rank %d: %s", p.Peer, theirs.Failure)
 	}
@@ -207,7 +207,7 @@ func (c *channel) runProbes(ctx context.Context, r *rail, probes []probe, want i
 		for i, p := range probes {
 			ours[i] = errors.Is(p.verdict, state)
 		}
-		theirs, err := transport.Swap(ctx, c.pair, ours)
+		theirs, err := c.pair.Swap(ctx, ours)
 		return append(theirs, make([]bool, len(probes))...), err
 	}
 	ready, err := swap(errNoAnswer)

@@ -71,7 +71,7 @@ func (c *channel) move() (*rails, error) {
 	if old.blamed != nil {
 		ours.Blamed, ours.Fault = &old.blamed.pairing, fmt.Sprintf("rank %d: %v", c.pair.Rank, old.fault)
 	}
-	theirs, err := transport.Swap(c.life, c.pair, ours)
+	theirs, err := c.pair.Swap(c.life, ours)
 	if err != nil {
 		return nil, err
 	}
@@ -127,7 +127,7 @@ func (c *channel) awaitRails(patience time.Duration) (found []*rail, failures []
 			return found, failures
 		}
 		ours := patience == 0 || time.Since(start) < patience
-		if theirs, err := transport.Swap(c.life, c.pair, ours); err != nil || !ours || !theirs {
+		if theirs, err := c.pair.Swap(c.life, ours); err != nil || !ours || !theirs {
 			return nil, failures
 		}
 		select {

@@ -108,7 +108,7 @@ func TestPairings(t *testing.T) {
 
 // table lists each address as RoCE v1 and then as v2, as NICs do.
 func table(mtu int, addresses ...string) portState {
-	s := portState{Port: verbs.Port{MTU: mtu}}
+	s := portState{MTU: mtu}
 	for _, address := range addresses {
 		for _, kind := range []verbs.GIDType{verbs.RoCEv1, verbs.RoCEv2} {
 			s.GIDs = append(s.GIDs, verbs.GID{Raw: netip.MustParseAddr(address).As16(), Index: uint32(len(s.GIDs)), Type: kind})

@@ -67,7 +67,7 @@ func (t Transport) connect(ctx context.Context, p *transport.Pair, spec *transpo
 
 // peerDevice returns the GPU of a peer in this process, if the driver lets d address it.
 func peerDevice(ctx context.Context, p *transport.Pair, d *cuda.Device) (*cuda.Device, error) {
-	ordinal, err := transport.Swap(ctx, p, d.Ordinal)
+	ordinal, err := p.Swap(ctx, d.Ordinal)
 	if err != nil {
 		return nil, err
 	}

@@ -61,7 +61,7 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 	setWaiting(name, ours)
 	defer setWaiting(name, nil)
 
-	theirName, err := transport.Swap(ctx, p, name)
+	theirName, err := p.Swap(ctx, name)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,7 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 		return nil, errors.New("the peer is not in this process")
 	}
 	// Our end stays listed until the peer has it.
-	if _, err := transport.Swap(ctx, p, true); err != nil {
+	if _, err := p.Swap(ctx, true); err != nil {
 		return nil, err
 	}
 	return &hostLink{slots.NewLink(ours.inbox, theirs.inbox, slotBytes, p.Leads()), ours, theirs}, nil

@@ -89,7 +89,7 @@ type examiner struct {
 // peer's probe before it waits for its own.
 func (t Transport) prove(ctx context.Context, p *transport.Pair, spec *transport.DeviceSpec, conn *transport.FileConn) (apart bool, _ error) {
 	from := gpuID{spec.Device.UUID, spec.Device.BusID}
-	to, err := transport.Swap(ctx, p, from)
+	to, err := p.Swap(ctx, from)
 	if err != nil || to.UUID == from.UUID {
 		return false, err
 	}
@@ -107,7 +107,7 @@ func (t Transport) prove(ctx context.Context, p *transport.Pair, spec *transport
 		if err != nil {
 			return true, err
 		}
-		theirs, err := transport.Swap(ctx, p, ours)
+		theirs, err := p.Swap(ctx, ours)
 		switch {
 		case err != nil:
 			return true, err
@@ -129,7 +129,7 @@ func brokenError(from, to gpuID, how string) error {
 // round runs our probe if we have claimed it, and serves the peer's if it has. The
 // verdict is of our direction, and is a probe.BrokenError or nil.
 func (e *examiner) round(ctx context.Context, claimed bool) (verdict, err error) {
-	wanted, err := transport.Swap(ctx, e.pair, claimed)
+	wanted, err := e.pair.Swap(ctx, claimed)
 	if err != nil || !claimed && !wanted {
 		return nil, err
 	}
@@ -150,7 +150,7 @@ func (e *examiner) round(ctx context.Context, claimed bool) (verdict, err error)
 		}
 		e.log().Info("probed P2P", "took", time.Since(start).Round(time.Millisecond))
 	}
-	overwritten, err := transport.Swap(ctx, e.pair, claimed && verdict == nil)
+	overwritten, err := e.pair.Swap(ctx, claimed && verdict == nil)
 	var found probe.BrokenError
 	if err == nil && overwritten {
 		var wrong error
@@ -158,7 +158,7 @@ func (e *examiner) round(ctx context.Context, claimed bool) (verdict, err error)
 		errors.As(wrong, &found)
 	}
 	if err == nil {
-		found, err = transport.Swap(ctx, e.pair, found)
+		found, err = e.pair.Swap(ctx, found)
 	}
 	if err == nil && found != "" {
 		verdict = found

@@ -70,11 +70,11 @@ func (f *fetcher) introduce(ctx context.Context, p *transport.Pair, conn *transp
 	if allowed {
 		f.us = self()
 	}
-	if f.peer, err = transport.Swap(ctx, p, f.us); err != nil {
+	if f.peer, err = p.Swap(ctx, f.us); err != nil {
 		return err
 	}
 	f.peer.id = conn.PeerProcess()
-	f.welcome, err = transport.Swap(ctx, p, allowed && f.peer.SealAt != 0 && f.peer.read(nil, 0) == nil)
+	f.welcome, err = p.Swap(ctx, allowed && f.peer.SealAt != 0 && f.peer.read(nil, 0) == nil)
 	return err
 }
 

@@ -17,7 +17,7 @@ func FuzzOffer(f *testing.F) {
 	mapping := make([]byte, 2*os.Getpagesize())
 	data := hostmem.Data(mapping)
 	f.Fuzz(func(t *testing.T, id, offset, length uint64) {
-		l := &hostLink{conn: &transport.FileConn{UnixConn: new(net.UnixConn)}, borrower: borrower{mapped: map[uint64][]byte{1: mapping}}}
+		l := &hostLink{conn: &transport.FileConn{UnixConn: new(net.UnixConn)}, mapped: map[uint64][]byte{1: mapping}}
 		offer, _ := binary.Append(nil, binary.NativeEndian, []uint64{0, 0, 0, id, offset, length})
 		_, dst, _ := l.Accept(offer)
 		if at := hostmem.Address(dst) - hostmem.Address(data); cap(dst) > 0 && (id != 1 || at > uintptr(len(data)-cap(dst))) {

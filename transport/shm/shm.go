@@ -51,7 +51,7 @@ func (t Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (
 	}
 	l := &hostLink{
 		Link: slots.NewLink(in, out, slotBytes, p.Leads()), conn: conn, in: in, out: out,
-		lender: lender{sent: map[*hostmem.Region]bool{}}, borrower: borrower{mapped: map[uint64][]byte{}},
+		sent: map[*hostmem.Region]bool{}, mapped: map[uint64][]byte{},
 	}
 	if err := l.introduce(ctx, p, conn, !t.NoFetch); err != nil {
 		return nil, errors.Join(err, l.Close())

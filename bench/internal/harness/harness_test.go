@@ -81,7 +81,7 @@ func TestCheckNoticesEveryCollectiveLeftUndone(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			all, err := Share(ctx, r, wrong)
+			all, err := r.Share(ctx, wrong)
 			if err != nil {
 				return err
 			}
@@ -179,7 +179,7 @@ func TestTimedLoopAllocatesNothing(t *testing.T) {
 func TestShare(t *testing.T) {
 	onBothMemories(t, Job{Ranks: 3}, func(t *testing.T, ctx context.Context, r *Rank) error {
 		for _, prefix := range []string{"a longer note ", ""} {
-			got, err := Share(ctx, r, fmt.Sprint(prefix, r.Rank()))
+			got, err := r.Share(ctx, fmt.Sprint(prefix, r.Rank()))
 			if err != nil {
 				return err
 			}

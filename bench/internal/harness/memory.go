@@ -3,6 +3,7 @@ package harness
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -167,8 +168,8 @@ func (r *Rank) onRelease(undo func() error) { r.undo = append(r.undo, undo) }
 // release may wait for the whole device, so no rank of this process may be in a call.
 func (r *Rank) release() error {
 	var err error
-	for i := len(r.undo) - 1; i >= 0; i-- {
-		err = errors.Join(err, r.undo[i]())
+	for _, undo := range slices.Backward(r.undo) {
+		err = errors.Join(err, undo())
 	}
 	return err
 }

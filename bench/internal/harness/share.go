@@ -16,7 +16,7 @@ const noteBytes = 512
 
 // Share returns the values that all ranks passed, in rank order. They travel as
 // JSON in the kind of memory under test, which may be all that the transport carries.
-func Share[T any](ctx context.Context, r *Rank, value T) ([]T, error) {
+func (r *Rank) Share[T any](ctx context.Context, value T) ([]T, error) {
 	text, err := json.Marshal(value)
 	if err != nil {
 		return nil, err

@@ -22,7 +22,7 @@ func (b *benchmark) describe(ctx context.Context, r *harness.Rank, rep *report) 
 		mine.Ordinal, mine.BusID, mine.Name = gpu.Ordinal, gpu.BusID, gpu.Name
 	}
 	// This comes first: routes on a device are known only after a call on it.
-	if rep.Devices, err = harness.Share(ctx, r, mine); err != nil {
+	if rep.Devices, err = r.Share(ctx, mine); err != nil {
 		return err
 	}
 	// Links are made on first use, so each algorithm runs before the transports are asked for.
@@ -47,7 +47,7 @@ func (b *benchmark) describe(ctx context.Context, r *harness.Rank, rep *report) 
 	if err != nil {
 		return err
 	}
-	transports, err := harness.Share(ctx, r, route.Transports)
+	transports, err := r.Share(ctx, route.Transports)
 	rep.Transports = slices.Compact(slices.Sorted(slices.Values(slices.Concat(transports...))))
 	return err
 }

@@ -145,7 +145,7 @@ func (b *benchmark) measure(ctx context.Context, r *harness.Rank, c harness.Case
 		}
 		mine.Wrong += wrong
 	}
-	all, err := harness.Share(ctx, r, mine)
+	all, err := r.Share(ctx, mine)
 	if err != nil {
 		return nil, err
 	}
