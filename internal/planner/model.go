@@ -109,6 +109,8 @@ func ForHost(j *Job, w Wiring) *Planner {
 	}
 	if j.sharesMemory() && j.Crowding(0) <= 1 {
 		m.chunkBytes, m.fetchBytes = cachedHostChunk, fetchBytes
+	} else if j.sharesMemory() {
+		m.chunkBytes = crowdedHostChunk
 	} else if len(j.Hosts) == 1 && j.Transports == config.TCP {
 		m.chunkBytes = loopbackChunk
 	}

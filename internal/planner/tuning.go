@@ -11,6 +11,7 @@ import (
 const (
 	// The longest chunks, in bytes.
 	cachedHostChunk    = 128 << 10 // one host, and a core for each rank
+	crowdedHostChunk   = 64 << 10  // one host, whose ranks share cores and so their caches
 	loopbackChunk      = 62 << 10  // with its headers, one TCP segment
 	hostChunk          = 256 << 10
 	deviceChunk        = 64 << 10
