@@ -142,10 +142,10 @@ func TestCloseEndsOperations(t *testing.T) {
 }
 
 // Ranks leave in waves, often taking every neighbour of a survivor with them.
+// The jobs take turns: a leaver that is starved for all of closeLimit goes without handing on its news.
 func TestSurvivorsOutliveAnyDepartures(t *testing.T) {
 	for seed := range uint64(8) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			t.Parallel()
 			random := rand.New(rand.NewPCG(seed, 0))
 			size := 6 + random.IntN(35)
 			j := startJob(t, size)
