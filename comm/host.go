@@ -59,6 +59,11 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 		return err
 	}
 	dst, src := k.dst.bytes(), k.src.bytes()
+	if hostmem.AnyDetached() {
+		if err := errors.Join(hostmem.Renew(dst), hostmem.Renew(src)); err != nil {
+			return err
+		}
+	}
 	switch {
 	case sig.Count == 0 && !c.job.CarriesHostMemory():
 		_, err := c.meet(ctx, sig, false)
@@ -69,11 +74,6 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 		spin.Publish64(&c.unchecked, seq)
 	case c.size == 1 && k.dst == k.src && sig.Op.Kind() != Scaled:
 		return nil
-	}
-	if hostmem.AnyDetached() {
-		if err := errors.Join(hostmem.Renew(dst), hostmem.Renew(src)); err != nil {
-			return err
-		}
 	}
 	if h.calls == nil {
 		h.calls = new(callCache[engine.HostCall])
