@@ -297,8 +297,10 @@ func TestTheOnlyRankAheadDiesWhileSending(t *testing.T) {
 
 func TestALossInAnotherCommunicatorIsSurvived(t *testing.T) {
 	d := drama{Ranks: 3, Split: true, Laggards: []int{0, 1}, LagAt: 1, Deaths: map[int]death{2: {}}}
-	if o := d.play(t); len(o) != 2 || o[0].Repeated != 1 {
-		t.Error(o)
+	// The loss may end step 0 on one rank only. That rank is given the step, and the other repeats step 1.
+	o := d.play(t)
+	if len(o) != 2 || o[0].Skipped+o[0].Repeated != 1 || o[1].Skipped+o[1].Repeated != 1 || o[0].Repeated+o[1].Repeated == 0 {
+		t.Errorf("the loss should disturb one step on each survivor: %v", o)
 	}
 }
 
