@@ -60,13 +60,30 @@ func (c *Comm) enqueueOnHost(ctx context.Context, calls []Call) error {
 			return nil
 		}
 	} else {
-		l.batches = append(l.batches, b)
+		l.add(b)
 	}
 	if sharesP = c.engines.Background.Begin(); idle {
 		l.done = make(chan struct{})
 		go c.work(rest)
 	}
 	return nil
+}
+
+// seriesBytes is the size up to which a queued collective may go in a convoy.
+const seriesBytes = 512 << 10
+
+// add joins short collectives that follow each other into one batch.
+func (l *backlog) add(b *batch) {
+	k, sig := &b.calls[0], &b.sigs[0]
+	b.series = len(b.calls) == 1 && !k.kind.twoSided() && k.kind != kindAllToAllV && sig.bytes() <= seriesBytes
+	if n := len(l.batches); n > 0 && b.series && l.batches[n-1].series && len(l.batches[n-1].calls) < convoyCalls {
+		last := l.batches[n-1]
+		last.calls, last.sigs = append(last.calls, *k), append(last.sigs, *sig)
+		b.forget()
+		l.keep(b)
+		return
+	}
+	l.batches = append(l.batches, b)
 }
 
 // keep takes an empty batch.

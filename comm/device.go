@@ -150,6 +150,10 @@ func (c *Comm) failOnDevice(ctx context.Context, err error) error {
 	return err
 }
 
+func (g *gpuSide) collectives(ctx context.Context, b *batch, at int) (int, error) {
+	return 1, g.collective(ctx, &b.calls[at], &b.sigs[at])
+}
+
 func (g *gpuSide) collective(ctx context.Context, k *Call, sig *signature) error {
 	dst, src := g.allocations.memory(&k.dst), g.allocations.memory(&k.src)
 	return g.launch(ctx, sig, k.counts, &dst, &src, nil)

@@ -12,11 +12,13 @@ type batch struct {
 	sigs      []signature
 	parts     [3]Buffer
 	footprint footprint
+	// A series is collectives that were queued one by one, and so no group.
+	series bool
 }
 
 func (b *batch) forget() {
 	clear(b.calls)
-	b.calls, b.sigs = b.calls[:0], b.sigs[:0]
+	b.calls, b.sigs, b.series = b.calls[:0], b.sigs[:0], false
 }
 
 // do does one blocking call.
@@ -122,7 +124,8 @@ type side interface {
 	// buffers if the peer is this rank.
 	transfer(peer int, dst, src *Buffer, sig *signature)
 	flush(ctx context.Context) error
-	collective(ctx context.Context, k *Call, sig *signature) error
+	// collectives does one or more of a batch's calls from at on, and returns how many.
+	collectives(ctx context.Context, b *batch, at int) (int, error)
 	// fused does AllReduces as one, packed into scratch.
 	fused(ctx context.Context, calls []Call, sig *signature) error
 	fusionBytes() int
@@ -145,10 +148,13 @@ func (c *Comm) run(ctx context.Context, s side, b *batch) error {
 		case k.kind == kindAllToAllV:
 			err = c.exchange(ctx, s, k, sig)
 		default:
-			if n = c.fuse(b.calls[i:], s.fusionBytes(), sig); n > 1 {
+			if !b.series {
+				n = c.fuse(b.calls[i:], s.fusionBytes(), sig)
+			}
+			if n > 1 {
 				err = s.fused(ctx, b.calls[i:i+n], sig)
 			} else {
-				err = s.collective(ctx, k, sig)
+				n, err = s.collectives(ctx, b, i)
 			}
 		}
 		i += n

@@ -70,10 +70,10 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 		return err
 	case sig.Count == 0:
 		dst, src = h.tokens[0][:], h.tokens[1][:]
-	case sig.Kind != kindAllReduce: // it may end before some ranks have begun it
-		spin.Publish64(&c.unchecked, seq)
-	case c.size == 1 && k.dst == k.src && sig.Op.Kind() != Scaled:
+	case c.size == 1 && sig.Kind == kindAllReduce && k.dst == k.src && sig.Op.Kind() != Scaled:
 		return nil
+	default:
+		c.mayOutrun(sig, seq)
 	}
 	if h.calls == nil {
 		h.calls = new(callCache[engine.HostCall])
@@ -95,13 +95,28 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 	return p.call.Run(ctx, seq, dst, src)
 }
 
+// mayOutrun tells the watchdog of a call that may end before some ranks have begun it.
+func (c *Comm) mayOutrun(sig *signature, seq uint64) {
+	if sig.Kind != kindAllReduce {
+		spin.Publish64(&c.unchecked, seq)
+	}
+}
+
+// planned returns a collective that needs no planning or link, or nil.
+func (h *hostSide) planned(sig *signature) *engine.HostCall {
+	if h.calls == nil || h.calls[sig.place()].sig != *sig {
+		return nil
+	}
+	return &h.calls[sig.place()].call
+}
+
 // briefBytes is the size up to which a call takes less time than handing it to another goroutine.
 const briefBytes = 32 << 10
 
-// brief reports whether a batch is one short collective that needs no planning or link.
+// brief reports whether a batch is one short collective that has been planned.
 func (h *hostSide) brief(b *batch) bool {
 	sig := &b.sigs[0]
-	return len(b.sigs) == 1 && int(sig.Count)*sig.Type.Size() <= briefBytes && h.calls != nil && h.calls[sig.place()].sig == *sig
+	return len(b.sigs) == 1 && sig.bytes() <= briefBytes && h.planned(sig) != nil
 }
 
 // try begins a brief batch, and returns what [engine.HostCall.Try] does.

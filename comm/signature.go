@@ -41,6 +41,9 @@ func (s signature) String() string {
 	return fmt.Sprintf("%v(%s)", s.Kind, what)
 }
 
+// bytes is the length of the longer buffer.
+func (s *signature) bytes() int { return int(s.Count) * s.Type.Size() }
+
 // mix folds a word into a hash. For a given hash, no two words give one result.
 func mix(hash, word uint64) uint64 {
 	x := hash + word

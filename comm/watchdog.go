@@ -134,10 +134,10 @@ func (w *watchdog) checkDevice(now time.Time) {
 
 func (w *watchdog) checkPeers(now time.Time) {
 	next := (w.rank + 1) % w.size
-	seq := w.history.calls.Load()
+	seq := w.history.calls.Load() - w.engines.Ahead.Load()
 	// Wherever ranks disagree, two that follow each other do.
 	peers := []int{next}
-	if queued := w.unchecked.Load(); queued > w.agreed[next] {
+	if queued := min(w.unchecked.Load(), seq); queued > w.agreed[next] {
 		seq = w.agreed[next] + 1
 	} else if w.busy.Load() != 0 {
 		peers = slices.Compact(append(peers, int(w.engines.Awaited.Load())))

@@ -200,6 +200,41 @@ func TestFlushedMessagesSurviveClose(t *testing.T) {
 	})
 }
 
+// Short and long messages alternate, and the socket fills up among both.
+func TestHeldMessagesKeepTheirOrder(t *testing.T) {
+	for _, sockets := range []config.Sockets{{}, {Count: 2, Encrypt: true}} {
+		c := newCouple(t, tcp.Transport{})
+		c.pairs[0].Sockets = sockets
+		a, b := c.hostLinks(t, slotBytes)
+		message := func(tag uint64) []byte { return payload(tag, []int{1, 9000, 33, 16 << 10, slotBytes}[tag*tag%11%5]) }
+		var sent, received uint64
+		for range 3 {
+			for ok := true; ok; {
+				if sent%7 == 0 {
+					a.(transport.Holder).Hold()
+				}
+				if sent%2 == 0 {
+					ok = put(t, a, sent, message(sent))
+				} else {
+					ok, _ = a.(transport.Stream).Send(sent, message(sent)) // take finds any failure
+				}
+				if sent == 0 {
+					b.Sleep(transport.Message, 20*time.Millisecond)
+					if msg, err := b.Peek(0, 1); msg != nil || err != nil {
+						t.Fatalf("a held message has left: %v, %v", msg, err)
+					}
+				}
+				if ok {
+					sent++
+				}
+			}
+			for ; received < sent; received++ {
+				take(t, b, a, received, message(received))
+			}
+		}
+	}
+}
+
 // The messages exceed any socket buffer, so each moves in pieces.
 func TestStreamMakesPartialProgress(t *testing.T) {
 	for _, sockets := range []config.Sockets{{}, {Count: 2, Encrypt: true}} {

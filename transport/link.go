@@ -75,6 +75,12 @@ type Stream interface {
 	Flush() (bool, error)
 }
 
+// Holder is a Stream that can send several messages in one system call.
+type Holder interface {
+	// Hold lets short messages gather until the next Flush.
+	Hold()
+}
+
 // Direct is a Stream whose NIC can reach the caller's own buffers. Where it cannot,
 // it copies: neither end needs to know which. A call must end with a Flush that
 // returns true, or with Withdraw.

@@ -46,7 +46,9 @@ type Rank struct {
 	Aborted atomic.Bool
 	Life    context.Context
 	// Awaited is the peer that a call last slept for.
-	Awaited    atomic.Int64
+	Awaited atomic.Int64
+	// Ahead is how many calls a convoy has begun after the one that it waits in.
+	Ahead      atomic.Uint64
 	Background Background
 
 	meters meters

@@ -31,6 +31,7 @@ type hostPeer struct {
 	link   transport.Queue
 	whole  spare            // the link as it would be handed on
 	stream transport.Stream // or nil
+	holder transport.Holder // or nil
 	nic    transport.Direct // or nil
 	// These are set for a transport.Mapper.
 	mapper  transport.Mapper
@@ -57,6 +58,7 @@ type HostRoute struct {
 	operands, srcs, dsts [][]byte       // the last two are halves of the first
 	transfers            *hostTransfers // set if it serves Send and Recv, whose peers may leave at any time
 	never                bool
+	opening              int // steps, or noOpening
 
 	// The call in hand.
 	ctx      context.Context
@@ -67,6 +69,8 @@ type HostRoute struct {
 	pass     kernels.Pass
 	// With polling, a wait and the end of a round return errBlocked, and the call can be resumed.
 	polling bool
+	// followed leaves the final flush to the next call, which comes at once.
+	followed bool
 	progress
 }
 
@@ -136,10 +140,13 @@ func (h *Host) Route(ctx context.Context, p *plan.Plan, slotBytes int) (*HostRou
 }
 
 func (h *Host) newRoute(p *plan.Plan, peer func(rank int) *hostPeer) *HostRoute {
-	r := &HostRoute{Rank: h.Rank}
+	r := &HostRoute{Rank: h.Rank, opening: opening(p)}
 	for _, rank := range p.Peers() {
 		if peer(rank).stream != nil {
 			r.streams = append(r.streams, peer(rank))
+		}
+		if peer(rank).nic != nil { // it reaches the buffers of one call at a time
+			r.opening = noOpening
 		}
 	}
 	for _, partner := range partners(slices.Concat(p.Channels...)) {
@@ -179,6 +186,7 @@ func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes, r
 	link := found.link
 	peer := &hostPeer{Peer: rank, meter: h.meters.add(&meter{peer: rank, transport: found.kind}), link: link, whole: found}
 	peer.stream, _ = link.(transport.Stream)
+	peer.holder, _ = link.(transport.Holder)
 	peer.nic, _ = link.(transport.Direct)
 	peer.fetcher, _ = link.(transport.Fetcher)
 	if mapper, ok := link.(transport.Mapper); ok {

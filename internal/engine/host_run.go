@@ -104,7 +104,7 @@ func (r *HostRoute) resume(c *HostCall) error {
 			return err
 		}
 	}
-	if len(r.streams) > 0 {
+	if len(r.streams) > 0 && !r.followed {
 		if err := r.flush(); err != nil {
 			return err
 		}

@@ -169,6 +169,9 @@ func (l *hostLine) start(ctx context.Context) {
 // resume returns nil once the line has done all its transfers.
 func (l *hostLine) resume(ctx context.Context, polling bool) error {
 	for l.route.polling = polling; ; l.start(ctx) {
+		if l.route.followed = l.next+1 < len(l.queue) && !l.overNIC; l.route.followed {
+			l.route.hold()
+		}
 		if err := l.route.resume(&l.call); err != nil {
 			return err
 		}

@@ -93,6 +93,19 @@ func (r *HostRoute) flush() error {
 	return nil
 }
 
+// push moves all messages on without waiting, and returns how long a sleep on p may then last.
+func (r *HostRoute) push(p *hostPeer) (time.Duration, error) {
+	longest := spin.Nap
+	for _, other := range r.streams {
+		if flushed, err := other.stream.Flush(); err != nil {
+			return 0, &LinkError{other.Peer, err}
+		} else if !flushed && other != p {
+			longest = flushNap
+		}
+	}
+	return longest, nil
+}
+
 // pause follows a poll of q that failed, or a spell of polls that found nothing.
 // One poll of a socket takes as long as a spell.
 func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e transport.Event, failure error) error {
@@ -100,13 +113,9 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 		return &LinkError{p.Peer, failure}
 	}
 	// What we wait for may depend on a message that has not left yet.
-	longest := spin.Nap
-	for _, other := range r.streams {
-		if flushed, err := other.stream.Flush(); err != nil {
-			return &LinkError{other.Peer, err}
-		} else if !flushed && other != p {
-			longest = flushNap
-		}
+	longest, err := r.push(p)
+	if err != nil {
+		return err
 	}
 	for _, partner := range r.partners {
 		if partner.guard.Revoked() {

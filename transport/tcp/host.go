@@ -27,6 +27,8 @@ const (
 	tagBytes = 8
 	// headroom puts the tag just before a payload that starts on a cache line.
 	headroom = 64
+	// heldBytes is the size up to which copying a message costs less than a system call.
+	heldBytes = 16 << 10
 )
 
 type hostLink struct {
@@ -39,6 +41,11 @@ type hostLink struct {
 	queued   int
 	reserved int
 	head     [tagBytes]byte // of a message sent from the caller's memory
+
+	// Short messages gather in held, and come before those in the slots.
+	held           []byte
+	heldSent       int
+	holding, holds bool // holds is about the reserved message
 
 	in      []byte
 	tag     [tagBytes]byte
@@ -56,17 +63,25 @@ func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (tr
 		return nil, err
 	}
 	stride := headroom + slotBytes
-	if l.mem, err = hostmem.Private((plan.Depth + 1) * stride); err != nil {
+	if l.mem, err = hostmem.Private((plan.Depth + 2) * stride); err != nil {
 		return nil, errors.Join(err, l.wire.close())
 	}
 	for i := range l.out {
 		l.out[i] = l.mem[i*stride+headroom-tagBytes : (i+1)*stride]
 	}
-	l.in = l.mem[plan.Depth*stride:]
+	l.in, l.held = l.mem[plan.Depth*stride:][:stride], l.mem[(plan.Depth+1)*stride:][:0]
 	return l, nil
 }
 
+func (l *hostLink) Hold() { l.holding = true }
+
 func (l *hostLink) Flush() (bool, error) {
+	if l.holding = false; l.heldSent < len(l.held) {
+		n, err := l.wire.send(nil, l.held[l.heldSent:])
+		if l.heldSent += n; l.heldSent < len(l.held) {
+			return false, err
+		}
+	}
 	for l.queued > 0 {
 		rest := &l.unsent[l.first]
 		n, err := l.wire.send(nil, *rest)
@@ -78,21 +93,37 @@ func (l *hostLink) Flush() (bool, error) {
 	return true, nil
 }
 
+// idle reports whether every committed message has left.
+func (l *hostLink) idle() bool { return l.queued == 0 && l.heldSent == len(l.held) }
+
 func (l *hostLink) next() int { return (l.first + l.queued) % plan.Depth }
 
 func (l *hostLink) Reserve(n int) ([]byte, error) {
+	if l.heldSent == len(l.held) {
+		l.held, l.heldSent = l.held[:0], 0
+	}
+	l.reserved = n
+	if l.holds = l.holding && l.queued == 0 && n <= heldBytes && len(l.held)+tagBytes+n <= cap(l.held); l.holds {
+		return l.held[len(l.held):cap(l.held)][tagBytes:][:n], nil
+	}
 	if _, err := l.Flush(); err != nil || l.queued == plan.Depth {
 		return nil, err
 	}
 	if l.queued == 0 {
 		l.first = 0 // the slot that is still in cache
 	}
-	l.reserved = n
 	return l.out[l.next()][tagBytes:][:n], nil
 }
 
 func (l *hostLink) Commit(tag uint64) error {
-	l.enqueue(tag, 0)
+	if l.holds {
+		l.held = binary.LittleEndian.AppendUint64(l.held, tag)[:len(l.held)+tagBytes+l.reserved]
+	} else {
+		l.enqueue(tag, 0)
+	}
+	if l.holds && l.holding {
+		return nil
+	}
 	_, err := l.Flush()
 	return err
 }
@@ -109,8 +140,12 @@ func (l *hostLink) Send(tag uint64, msg []byte) (bool, error) {
 	if room == nil {
 		return false, err
 	}
+	if l.holds {
+		copy(room, msg)
+		return true, l.Commit(tag)
+	}
 	sent := 0
-	if l.queued == 0 {
+	if l.idle() {
 		binary.LittleEndian.PutUint64(l.head[:], tag)
 		if sent, err = l.wire.send(l.head[:], msg); err != nil || sent == tagBytes+len(msg) {
 			return err == nil, err
@@ -154,8 +189,8 @@ func (l *hostLink) Receive(tag uint64, msg []byte) (bool, error) {
 }
 
 func (l *hostLink) Sleep(e transport.Event, limit time.Duration) {
-	if e == transport.Message || l.queued > 0 {
-		l.wire.sleep(e == transport.Message, l.queued > 0, limit)
+	if e == transport.Message || !l.idle() {
+		l.wire.sleep(e == transport.Message, !l.idle(), limit)
 	}
 }
 
