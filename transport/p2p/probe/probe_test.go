@@ -17,7 +17,7 @@ import (
 	"github.com/goccl/goccl/transport/p2p/probe"
 )
 
-const markVariable = "GOCCL_TEST_MARK"
+const markVariable, childVariable = "GOCCL_TEST_MARK", "GOCCL_TEST_CHILD"
 
 // init stands for a program's own initialisers, which may do anything.
 func init() {
@@ -166,10 +166,20 @@ func TestGPUThatTakesNoChildIsProbedInline(t *testing.T) {
 	wantBroken(t, test(t.Context(), p, 0, 2), "zeros")
 }
 
-// GPU 4 of this process is lost to later tests.
+// again returns a command that runs the test in a process of its own.
+func again(t *testing.T, env ...string) *exec.Cmd {
+	cmd := exec.CommandContext(t.Context(), must(os.Executable()), "-test.run=^"+t.Name()+"$")
+	cmd.Env = append(append(os.Environ(), childVariable+"=1"), env...)
+	return cmd
+}
+
+// The GPU is lost to the process that does this.
 func TestInlineStallEndsAtItsDeadline(t *testing.T) {
-	faulty(t, "stall:4>3")
-	wantBroken(t, test(t.Context(), probe.Prober{Inline: true}, 4, 3), "remains in this process")
+	if faulty(t, "stall:4>3"); os.Getenv(childVariable) != "" {
+		wantBroken(t, test(t.Context(), probe.Prober{Inline: true}, 4, 3), "remains in this process")
+	} else if output, err := again(t).CombinedOutput(); err != nil {
+		t.Errorf("%v\n%s", err, output)
+	}
 }
 
 func TestEndedContextIsNoVerdict(t *testing.T) {
@@ -183,15 +193,13 @@ func TestEndedContextIsNoVerdict(t *testing.T) {
 }
 
 func TestStuckChildDiesWithItsParent(t *testing.T) {
-	const variable = "GOCCL_TEST_CHILD"
-	if faulty(t, "stall:0-1"); os.Getenv(variable) != "" {
+	if faulty(t, "stall:0-1"); os.Getenv(childVariable) != "" {
 		for {
 			_ = test(t.Context(), probe.Prober{}, 0, 1)
 		}
 	}
 	dir := t.TempDir()
-	parent := exec.CommandContext(t.Context(), must(os.Executable()), "-test.run=^"+t.Name()+"$")
-	parent.Env = append(os.Environ(), variable+"=1", "GOCCL_TEST_LAUNCHES="+dir+"/")
+	parent := again(t, "GOCCL_TEST_LAUNCHES="+dir+"/")
 	if err := parent.Start(); err != nil {
 		t.Fatal(err)
 	}
