@@ -2,27 +2,12 @@ package comm
 
 import (
 	"context"
-	"os"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/plan"
 )
-
-// ManyCores, in a process's environment, has its ranks plan as if each had a core.
-const ManyCores = "GOCCL_TEST_MANY_CORES"
-
-func init() {
-	if os.Getenv(ManyCores) != "" {
-		affinity = func(_ int, set *unix.CPUSet) error {
-			set.Fill()
-			return nil
-		}
-	}
-}
 
 // WithSettings stands in for the environment, so that the ranks of one process can differ.
 func WithSettings(env map[string]string) (Option, error) {

@@ -35,9 +35,6 @@ func localHost() uint64 {
 	return digest(bootID() + namespace)
 }
 
-// affinity is replaced by tests that need a larger machine.
-var affinity = unix.SchedGetaffinity
-
 func describeSelf(cfg *config.Config, device int) planner.Member {
 	m := planner.MemberOf(cfg)
 	m.Machine, m.Host, m.Process, m.Nonce = digest(bootID()), localHost(), thisProcess(), digest(rand.Text())
@@ -45,7 +42,7 @@ func describeSelf(cfg *config.Config, device int) planner.Member {
 	if cfg.HostID != "" {
 		m.Host = digest(cfg.HostID)
 	}
-	if affinity(0, &m.CPUs) != nil { // more CPUs than the set holds
+	if unix.SchedGetaffinity(0, &m.CPUs) != nil { // more CPUs than the set holds
 		m.CPUs.Fill()
 	}
 	return m

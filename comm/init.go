@@ -218,7 +218,7 @@ func (c *Comm) start(forHost *planner.Job) {
 		c.engines.Background.Enable()
 	}
 	c.engines.Chooser = &transport.Chooser{
-		Transports: []transport.Transport{p2p.New(c.config, c.log), shm.Transport{NoFetch: c.config.NoFetch}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
+		Transports: []transport.Transport{p2p.New(c.config, c.log), shm.Transport{}, c.rdma, tcp.Transport{}}, Config: c.config, Log: c.log,
 	}
 	c.engines.Pair = func(peer int, topic string) *transport.Pair {
 		other := &c.job.Members[peer]

@@ -41,5 +41,5 @@ func choose(p *planner.Planner, sig *signature, counts []int, bounds *[]int) (pl
 		*bounds = r.Bounds
 	}
 	choice := p.Choose(&r)
-	return choice, engine.Call{Tag: mix(sig.hash(), choice.Option.ID), Type: r.Type, Op: r.Op, Shape: choice.Shape, Expose: choice.Expose, Fetch: choice.Fetch}
+	return choice, engine.Call{Tag: mix(sig.hash(), choice.Option.ID), Type: r.Type, Op: r.Op, Shape: choice.Shape, Expose: choice.Expose}
 }

@@ -71,18 +71,6 @@ func (c *FileConn) HungUp() (hungUp bool) {
 	return hungUp
 }
 
-// PeerProcess returns the ID of the peer's process, or 0 if it has none in our PID namespace.
-func (c *FileConn) PeerProcess() (id int) {
-	if raw, err := c.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { // as above
-			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				id = int(peer.Pid)
-			}
-		})
-	}
-	return id
-}
-
 // Swap sends a note with a file, and returns the peer's.
 func (c *FileConn) Swap(ctx context.Context, note Note, file *os.File) (Note, *os.File, error) {
 	defer context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Now()) })()

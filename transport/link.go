@@ -119,19 +119,6 @@ type Mapper interface {
 	Reclaim(dst []byte) error
 }
 
-// ErrShortLoan says that a step reaches past the end of a peer's buffer.
-var ErrShortLoan = errors.New("the peer has lent a buffer that is too short for the call")
-
-// Fetcher is a Mapper that can also lend a private src, which the peer then copies from.
-type Fetcher interface {
-	// OfferPrivate amends an offer that has not lent src, and reports whether it now does.
-	OfferPrivate(offer, src []byte) bool
-	// Fetchable reports whether the offer accepted last has lent src in that way.
-	Fetchable() bool
-	// Fetch fills dst from that offset of the peer's src.
-	Fetch(dst []byte, offset int) error
-}
-
 // Guard is a pair of flags in each direction. Either a lender that revokes
 // sees that the borrower is inside, or the borrower sees the revocation.
 type Guard interface {

@@ -24,7 +24,6 @@ type Config struct {
 	Reproducible bool
 	Hierarchy    Hierarchy
 	Strict       bool // a downgrade is an error
-	NoFetch      bool // shm does not read a peer's private memory
 	InlineProbe  bool // P2P is proven without a child process
 
 	HostID string // replaces the host's identity if set

@@ -95,11 +95,6 @@ var settings = []Setting{
 		apply: disable(SHM, parseBool),
 	},
 	{
-		Name: "GOCCL_SHM_FETCH_DISABLE", Default: "0",
-		Doc:   "1 keeps shm from calling `process_vm_readv`, which saves a copy of long messages. Set it if a seccomp filter kills for that call, or if ranks drop privileges after joining.",
-		apply: field(func(c *Config) *bool { return &c.NoFetch }, parseBool),
-	},
-	{
 		Name: "NCCL_IB_DISABLE", Default: "0",
 		Doc:   "Any number but 0 turns ib off.",
 		apply: disable(IB, parseNonZero),

@@ -63,8 +63,6 @@ type Call struct {
 	Shape plan.Shape
 	// Expose has partners offer each other their buffers.
 	Expose bool
-	// Fetch adds private inputs to those offers. No step of the call may reduce.
-	Fetch bool
 }
 
 // ErrAborted is what a call returns once Rank.Aborted is set.

@@ -37,13 +37,11 @@ type hostPeer struct {
 	mapper  transport.Mapper
 	signals transport.Queue
 	guard   transport.Guard
-	fetcher transport.Fetcher // or nil
 	stores  stores
 
 	// In the call in hand: which of our buffers the peer uses, and the reverse.
 	lent     [3]bool
 	borrowed side
-	fetches  bool // its input is private, and we copy from it
 	inside   bool
 }
 
@@ -98,7 +96,6 @@ type hostStep struct {
 	reducer    uint8 // index into a call's reducers
 	streams    bool  // a copy between our memory and one socket
 	skip       *bool // the peer does the work, on a buffer that we have lent it
-	fetch      *bool // it copies from a peer's private input
 	block, lag int
 	wide       int
 	srcs, dsts []hostOperand
@@ -188,7 +185,6 @@ func (h *Host) connect(ctx context.Context, rank int, topic string, slotBytes, r
 	peer.stream, _ = link.(transport.Stream)
 	peer.holder, _ = link.(transport.Holder)
 	peer.nic, _ = link.(transport.Direct)
-	peer.fetcher, _ = link.(transport.Fetcher)
 	if mapper, ok := link.(transport.Mapper); ok {
 		peer.mapper, peer.signals, peer.guard = mapper, mapper.Signals(), mapper.Guard()
 	}
@@ -210,7 +206,7 @@ func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 	}
 	step := hostStep{
 		kind: s.Kind, partial: s.Partial, reducer: uint8(word(s.Joins)), block: s.Block, lag: s.Lag, wide: s.Wide,
-		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &r.never, fetch: &r.never,
+		srcs: operands(s.Srcs), dsts: operands(s.Dsts), skip: &r.never,
 	}
 	from, to := step.srcs[0].peer, step.dsts[0].peer
 	switch s.Kind {
@@ -218,10 +214,6 @@ func (r *HostRoute) bind(s plan.Step, peer func(int) *hostPeer) hostStep {
 		step.skip = &to.lent[plan.Input]
 	case plan.Land:
 		step.skip = &from.lent[plan.Output]
-	case plan.Copy:
-		if from != nil && s.Srcs[0].Buffer == plan.Input {
-			step.fetch = &from.fetches
-		}
 	}
 	step.streams = s.Kind != plan.Reduce && len(s.Dsts) == 1 && (from == nil) != (to == nil) && cmp.Or(from, to).stream != nil
 	return step

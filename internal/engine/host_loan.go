@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 
-	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/plan"
 	"github.com/goccl/goccl/transport"
 )
@@ -12,7 +11,7 @@ import (
 // has given them back. Offers are read only when a step needs them, so ranks
 // with private buffers lose no time.
 
-func (r *HostRoute) offer(c *HostCall) error {
+func (r *HostRoute) offer() error {
 	for ; r.offered < len(r.partners); r.offered++ {
 		p := &r.partners[r.offered]
 		if !p.offers {
@@ -22,11 +21,7 @@ func (r *HostRoute) offer(c *HostCall) error {
 		if err != nil {
 			return err
 		}
-		src := r.lendable(p, plan.Input)
-		p.lent[plan.Input], p.lent[plan.Output], err = p.mapper.Offer(offer, src, r.lendable(p, plan.Output))
-		if c.Fetch && p.fetcher != nil && src != nil && !p.lent[plan.Input] {
-			p.lent[plan.Input] = p.fetcher.OfferPrivate(offer, src)
-		}
+		p.lent[plan.Input], p.lent[plan.Output], err = p.mapper.Offer(offer, r.lendable(p, plan.Input), r.lendable(p, plan.Output))
 		if err == nil {
 			err = p.signals.Commit(r.tag)
 		}
@@ -64,28 +59,11 @@ func (r *HostRoute) accept() error {
 		}
 		p.signals.Release()
 		p.borrowed[plan.Input], p.borrowed[plan.Output] = src, dst
-		p.fetches = p.fetcher != nil && p.fetcher.Fetchable()
-		if p.inside = src != nil || dst != nil || p.fetches; !p.inside {
+		if p.inside = src != nil || dst != nil; !p.inside {
 			p.guard.Leave()
 		}
 	}
 	return nil
-}
-
-// fetchStep ends a Copy step from a peer's private input.
-func (r *HostRoute) fetchStep(c *HostCall, s *hostStep, chunk int, dsts [][]byte) error {
-	from := s.srcs[0].peer
-	err := from.fetcher.Fetch(dsts[0], c.Shape.Offset(s.srcs[0].block, chunk)*c.size)
-	if from.guard.Revoked() {
-		err = ErrRevoked
-	}
-	if err != nil {
-		return &LinkError{from.Peer, err}
-	}
-	if count(&from.meter.read, len(dsts[0])); len(dsts) > 1 {
-		kernels.Copy(dsts[1:], dsts[0], 0)
-	}
-	return r.publish(s, dsts, nil)
 }
 
 func (r *HostRoute) settle() error {
@@ -99,7 +77,7 @@ func (r *HostRoute) settle() error {
 		if _, err := r.reserve(p.hostPeer, p.signals, 1); err != nil {
 			return err
 		}
-		p.borrowed, p.fetches, p.inside = side{}, false, false
+		p.borrowed, p.inside = side{}, false
 		p.guard.Leave()
 		if err := p.signals.Commit(r.tag); err != nil {
 			return &LinkError{p.Peer, err}

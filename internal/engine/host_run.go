@@ -2,12 +2,12 @@ package engine
 
 import (
 	"context"
+	"errors"
 
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/plan"
-	"github.com/goccl/goccl/transport"
 )
 
 // streamBytes is the size from which an output that is not also the input
@@ -95,7 +95,7 @@ func (r *HostRoute) finish(err error) error {
 // resume runs the call from where it last stopped.
 func (r *HostRoute) resume(c *HostCall) error {
 	if r.offered < len(r.partners) {
-		if err := r.offer(c); err != nil {
+		if err := r.offer(); err != nil {
 			return err
 		}
 	}
@@ -145,6 +145,8 @@ func (r *HostRoute) runChannel(c *HostCall, channel *hostChannel) error {
 	return nil
 }
 
+var errShortLoan = errors.New("the peer has lent a buffer that is too short for the call")
+
 // direct reports whether an operand is memory at hand and not a message.
 func (o *hostOperand) direct() bool { return *o.buffer != nil }
 
@@ -189,7 +191,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 		o := &s.dsts[i]
 		if o.direct() {
 			if !o.holds(c, chunk, bytes) {
-				return &LinkError{o.peer.Peer, transport.ErrShortLoan}
+				return &LinkError{o.peer.Peer, errShortLoan}
 			}
 			if dsts[i] = o.memory(c, chunk, bytes); r.stream && streamed == i {
 				streamed++
@@ -203,9 +205,6 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 			}
 		}
 	}
-	if *s.fetch {
-		return r.fetchStep(c, s, chunk, dsts)
-	}
 	p.Dsts, p.Srcs, p.Count, p.Wide, p.Partial, p.Streamed = dsts, srcs, n, s.wide, s.partial, streamed
 	for i := range s.srcs {
 		o := &s.srcs[i]
@@ -214,7 +213,7 @@ func (r *HostRoute) runStep(c *HostCall, s *hostStep, chunk, n int) (err error) 
 		}
 		if o.direct() {
 			if !o.holds(c, chunk, bytes) {
-				return &LinkError{o.peer.Peer, transport.ErrShortLoan}
+				return &LinkError{o.peer.Peer, errShortLoan}
 			}
 			srcs[i] = o.memory(c, chunk, bytes)
 			continue

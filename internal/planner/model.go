@@ -35,7 +35,7 @@ type model struct {
 	fixed      [protocols]float64 // seconds per call
 	laneBytes  int                // of a block, that justify one more lane
 	chunkBytes int                // the most that stays in cache
-	fetchBytes int                // from which a peer copies straight from a private input
+	eagerBytes int                // of a message, up to which a sender on the host runs ahead and offers nothing
 	gated      bool
 	hostCopies int  // of each device link, in host memory
 	mappable   bool // some ranks may be able to map each other's buffers
@@ -102,15 +102,15 @@ func newFabric(j *Job, w Wiring, device bool) fabric {
 func ForHost(j *Job, w Wiring) *Planner {
 	m := model{
 		fabric: newFabric(j, w, false), scratch: j.registrable(hostScratch, 2), maxChannels: ring.MaxRings,
-		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk, fetchBytes: math.MaxInt,
+		mappable: j.mayMap(config.P2P | config.SHM), mappedShare: 0.5, laneBytes: 1, chunkBytes: hostChunk, eagerBytes: eagerBytes,
 	}
 	if j.processes == 1 && j.Transports.Has(config.P2P) {
 		m.mappedShare = 1
 	}
 	if j.sharesMemory() && j.Crowding(0) <= 1 {
-		m.chunkBytes, m.fetchBytes = cachedHostChunk, fetchBytes
+		m.chunkBytes = cachedHostChunk
 	} else if j.sharesMemory() {
-		m.chunkBytes = crowdedHostChunk
+		m.chunkBytes, m.eagerBytes = crowdedHostChunk, exposedBytes
 	} else if len(j.Hosts) == 1 && j.Transports == config.TCP {
 		m.chunkBytes = loopbackChunk
 	}

@@ -14,7 +14,8 @@ import (
 const alignBytes = 128
 
 // Messages over exposedBytes always follow an exchange of offers, and on the host
-// those up to eagerBytes never do. Otherwise the price decides.
+// those up to eagerBytes never do. Between the two the price decides, except where ranks
+// share cores: there an offer and its return each cost a turn.
 const (
 	eagerBytes   = 8 << 10
 	exposedBytes = 64 << 10
@@ -73,8 +74,6 @@ type Choice struct {
 	// Expose says that the ranks offer each other their buffers. That saves copies,
 	// but costs a round trip and makes a sender wait for its receiver.
 	Expose bool
-	// Fetch says that on the host peers copy straight from private inputs too, where they can.
-	Fetch bool
 	// Seconds is the model's prediction.
 	Seconds float64
 }
@@ -193,15 +192,12 @@ func (p *Planner) Tune(o *Option, r *Request) Choice {
 	// What lines cannot carry takes bulk, even against NCCL_PROTO.
 	mappable, message := o.lends && p.model.mappable, min(r.Count, c.Shape.BlockLen)*size
 	// In an AllReduce no rank can run ahead, so nothing is lost by waiting for offers.
-	if mappable && (p.model.device || message > eagerBytes || r.Collective == plan.AllReduce) {
+	if mappable && (p.model.device || message > p.model.eagerBytes || r.Collective == plan.AllReduce) {
 		consider(false, true)
 	}
 	if !mappable || message <= exposedBytes {
 		consider(false, false)
 	}
-	// The root of a Scatter would otherwise make the first copy for every peer.
-	fansOut := r.Collective == plan.Scatter && p.model.Size() > 2
-	best.Fetch = best.Expose && !r.Collective.Reduces() && (message >= p.model.fetchBytes || fansOut)
 	return best
 }
 

@@ -37,7 +37,7 @@ func (m *model) transferOption() *Option {
 // are. The option has no Plan, and there is no prediction. It does not allocate.
 func (p *Planner) Transfer(count, elementSize int) Choice {
 	bytes, g := count*elementSize, p.transfer.Geometry
-	eager, laneBytes := EagerTransferBytes, transferLaneBytes
+	eager, laneBytes := max(EagerTransferBytes, p.model.eagerBytes), transferLaneBytes
 	if p.model.device && p.model.mappable {
 		if eager = eagerDeviceBytes; bytes <= eager {
 			laneBytes = eagerLaneBytes
@@ -51,6 +51,6 @@ func (p *Planner) Transfer(count, elementSize int) Choice {
 	chunk = min(g.SlotBytes, ceilDiv(chunk, alignBytes)*alignBytes)
 	return Choice{
 		Option: p.transfer, Shape: plan.Shape{Count: count, BlockLen: count, ChunkLen: chunk / elementSize},
-		Lanes: lanes, Expose: p.model.mappable && bytes > eager, Fetch: bytes >= p.model.fetchBytes,
+		Lanes: lanes, Expose: p.model.mappable && bytes > eager,
 	}
 }

@@ -18,9 +18,6 @@ const (
 	relayedDeviceChunk = 256 << 10 // over a network
 	// shortestChunk ends the search for a chunk.
 	shortestChunk = 4 << 10
-	// fetchBytes is where the kernel's one copy overtakes two of ours, given a core for each rank.
-	// Below, an input that was just written is in its owner's cache, from which the kernel is slow.
-	fetchBytes = 1 << 20
 
 	// ownLanes leaves most of a GPU that a rank has to itself to the model.
 	ownLanes = 32

@@ -11,7 +11,7 @@ import (
 	"github.com/goccl/goccl/transport"
 )
 
-// An offer is, for src and then dst, a region's ID (0 if it is not lent), an
+// An offer is, for src and then dst, a region's ID (0 for private memory), an
 // offset and a length. A region's file goes over the socket before its first offer.
 const placeBytes = transport.OfferBytes / 2
 
@@ -58,21 +58,14 @@ func (l *hostLink) lend(i int, place, buffer []byte) error {
 		l.sent[r] = true
 	}
 	l.known[i] = r
-	putPlace(place, r.ID, uint64(r.Offset(buffer)), len(buffer))
+	binary.NativeEndian.PutUint64(place, r.ID)
+	binary.NativeEndian.PutUint64(place[8:], uint64(r.Offset(buffer)))
+	binary.NativeEndian.PutUint64(place[16:], uint64(len(buffer)))
 	return nil
 }
 
-func putPlace(place []byte, id, offset uint64, length int) {
-	binary.NativeEndian.PutUint64(place, id)
-	binary.NativeEndian.PutUint64(place[8:], offset)
-	binary.NativeEndian.PutUint64(place[16:], uint64(length))
-}
-
 func (l *hostLink) Accept(offer []byte) (src, dst []byte, err error) {
-	if !l.acceptPrivate(offer) {
-		src, err = l.borrow(0, offer[:placeBytes])
-	}
-	if err == nil {
+	if src, err = l.borrow(0, offer[:placeBytes]); err == nil {
 		dst, err = l.borrow(1, offer[placeBytes:])
 	}
 	return src, dst, err

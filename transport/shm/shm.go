@@ -13,10 +13,7 @@ import (
 )
 
 // Transport implements transport.Transport.
-type Transport struct {
-	// NoFetch keeps this rank and its peers from reading each other's private memory.
-	NoFetch bool
-}
+type Transport struct{}
 
 // Kind implements transport.Transport.
 func (Transport) Kind() config.Transports { return config.SHM }
@@ -40,23 +37,18 @@ type hostLink struct {
 	in, out []byte
 	lender
 	borrower
-	fetcher
 }
 
 // Host implements transport.Transport.
-func (t Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
+func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
 	conn, in, out, err := connect(ctx, p, slots.InboxBytes(slotBytes), hostmem.FirstTouch)
 	if err != nil {
 		return nil, err
 	}
-	l := &hostLink{
+	return &hostLink{
 		Link: slots.NewLink(in, out, slotBytes, p.Leads()), conn: conn, in: in, out: out,
 		sent: map[*hostmem.Region]bool{}, mapped: map[uint64][]byte{},
-	}
-	if err := l.introduce(ctx, p, conn, !t.NoFetch); err != nil {
-		return nil, errors.Join(err, l.Close())
-	}
-	return l, nil
+	}, nil
 }
 
 func (l *hostLink) Close() error {
