@@ -153,7 +153,7 @@ func (c *Comm) Close() error {
 
 	interrupted := control.Cause{Reason: control.Closed, Rank: c.rank, Text: "it closed its communicator during a call"}
 	var err error
-	if done := c.backlog.working(); done != nil {
+	if done := c.backlog.pending(); done != nil {
 		select {
 		case <-done:
 		case <-time.After(closeLimit):

@@ -1,48 +1,49 @@
 package comm
 
 import (
+	"cmp"
 	"context"
-	"slices"
 
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/hostmem"
 )
 
-// convoyCalls bounds the search for calls that use each other's buffers, which is quadratic.
-const convoyCalls = 16
-
-// collectives does the batch's call at, with those after it that can share its convoy.
-func (h *hostSide) collectives(ctx context.Context, b *batch, at int) (int, error) {
-	var trips [convoyCalls]engine.Trip
-	calls, sigs := b.calls[at:], b.sigs[at:]
-	n := 0
-	for ; n < min(len(calls), convoyCalls) && len(calls) > 1; n++ {
-		k, call := &calls[n], h.planned(&sigs[n])
-		if trips[n].Call = call; call == nil || !call.Follows(trips[0].Call) || !b.mayConvoy(k, calls[:n]) {
-			break
-		}
+// prepared returns a collective that can go straight to the engine, or nil.
+func (h *hostSide) prepared(sig *signature) *engine.HostCall {
+	// Without elements it goes by tokens.
+	if h.calls == nil || h.calls[sig.place()].sig != *sig || sig.Count == 0 || hostmem.AnyDetached() {
+		return nil
 	}
-	if n < 2 || hostmem.AnyDetached() {
-		return 1, h.collective(ctx, &calls[0], &sigs[0])
-	}
-	for i := range n {
-		seq, err := h.comm.begin(ctx, &sigs[i])
-		if err != nil {
-			return n, err
-		}
-		h.comm.mayOutrun(&sigs[i], seq)
-		trips[i].Seq, trips[i].Dst, trips[i].Src = seq, calls[i].dst.bytes(), calls[i].src.bytes()
-	}
-	return n, h.engine.Convoy(ctx, trips[:n])
+	return &h.calls[sig.place()].call
 }
 
-// mayConvoy reports whether a call may begin before some earlier ones have ended.
-func (b *batch) mayConvoy(k *Call, earlier []Call) bool {
-	switch {
-	case k.dst.count == 0 && k.src.count == 0: // it may go by tokens
-		return false
-	case !b.series: // a group's buffers are apart, but its AllReduces fuse alike on all ranks
-		return k.kind != kindAllReduce
+func (h *hostSide) admits(call *engine.HostCall, k *Call) bool {
+	return h.convoy.Admits(call, k.dst.bytes(), k.src.bytes())
+}
+
+// join begins a call that the convoy admits.
+func (h *hostSide) join(ctx context.Context, call *engine.HostCall, k *Call, sig *signature) error {
+	seq, err := h.comm.begin(ctx, sig)
+	if err == nil {
+		h.comm.mayOutrun(sig, seq)
+		h.convoy.Add(call, seq, k.dst.bytes(), k.src.bytes())
 	}
-	return !slices.ContainsFunc(earlier, func(other Call) bool { return k.mayWrite(&other) || other.mayWrite(k) })
+	return err
+}
+
+// collectives does the batch's call at, with those after it that can share its convoy.
+func (h *hostSide) collectives(ctx context.Context, b *batch, at int) (n int, err error) {
+	calls, sigs := b.calls[at:], b.sigs[at:]
+	for ; n < len(calls) && len(calls) > 1 && err == nil; n++ {
+		k, call := &calls[n], h.prepared(&sigs[n])
+		// A group's AllReduces must fuse alike on all ranks.
+		if call == nil || !call.Convoys() || k.kind == kindAllReduce && !b.series || !h.admits(call, k) {
+			break
+		}
+		err = h.join(ctx, call, k, &sigs[n])
+	}
+	if n == 0 {
+		return 1, h.collective(ctx, &calls[0], &sigs[0])
+	}
+	return n, cmp.Or(h.convoy.Run(ctx), err)
 }

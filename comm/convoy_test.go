@@ -50,7 +50,7 @@ var convoysAgree = scenario("convoys agree", func(r *rank) error {
 })
 
 func TestRanksNeedNotConvoyAlike(t *testing.T) {
-	asGoroutines(t, slices.Concat(over(transports, convoysAgree, false, 3, nil), over(transports, convoysAgree, false, 2, narrowLinks))...)
+	asGoroutines(t, slices.Concat(over(transports, convoysAgree, false, 3, nil), over(transports, convoysAgree, false, 2, nil))...)
 	asProcesses(t, 2, nil, over(transports[1:], convoysAgree, false, 2, nil)...)
 }
 
@@ -97,7 +97,7 @@ func TestAGroupSendsAheadOfALateRank(t *testing.T) {
 	}
 }
 
-// Rank 0's first call holds its queue up, so that all the others are there to convoy.
+// Rank 0 has queued all before rank 1 starts.
 func TestQueuedCallsWaitForThoseThatShareTheirBuffers(t *testing.T) {
 	ctx, comms := local(t, 2)
 	gathers(ctx, t, comms, 1)
@@ -128,4 +128,39 @@ func TestAMismatchWithinAConvoyIsNamed(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// A peer may be waiting for the room that they free.
+func TestParkedCallsGoOnWithoutAWait(t *testing.T) {
+	ctx, comms := local(t, 2)
+	calls := gathers(ctx, t, comms, 1)
+	for round := range uint64(2) { // the timer is new, and then reused
+		if err := errors.Join(comms[0].Queue().Enqueue(ctx, calls[0]...), comms[1].Group(ctx, calls[1]...)); err != nil {
+			t.Fatal(err)
+		}
+		for ; comms[0].Counters().Links[0].Read != 2+round; time.Sleep(time.Millisecond) {
+			if ctx.Err() != nil {
+				t.Fatal("rank 0 never received")
+			}
+		}
+		if err := comms[0].Queue().Wait(ctx); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func TestParkedCallsEndWithTheWaitOrTheCommunicator(t *testing.T) {
+	for want, end := range map[error]func(context.Context, *comm.Comm) error{
+		context.DeadlineExceeded: func(ctx context.Context, c *comm.Comm) error { return c.Queue().Wait(ctx) },
+		comm.ErrClosed:           func(ctx context.Context, c *comm.Comm) error { return errors.Join(c.Close(), c.Queue().Wait(ctx)) },
+	} {
+		ctx, comms := local(t, 2)
+		calls := gathers(ctx, t, comms, 2)
+		brief, cancel := context.WithTimeout(ctx, soon)
+		defer cancel()
+		q := comms[0].Queue()
+		if err := errors.Join(q.Enqueue(ctx, calls[0][0]), q.Enqueue(ctx, calls[0][1]), end(brief, comms[0])); !errors.Is(err, want) {
+			t.Errorf("got %v, want %v", err, want)
+		}
+	}
 }

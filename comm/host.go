@@ -25,9 +25,7 @@ type hostSide struct {
 	routes  map[*planner.Option]*engine.HostRoute
 	calls   *callCache[engine.HostCall]
 
-	// While trying, a collective leaves in rest what it would have to wait for.
-	trying bool
-	rest   func() error
+	convoy engine.Convoy
 
 	legs      legCache
 	transfers []engine.HostTransfer
@@ -88,10 +86,6 @@ func (h *hostSide) collective(ctx context.Context, k *Call, sig *signature) erro
 		}
 		p.sig, p.call = *sig, route.Prepare(call)
 	}
-	if h.trying {
-		h.rest = p.call.Try(ctx, seq, dst, src)
-		return nil
-	}
 	return p.call.Run(ctx, seq, dst, src)
 }
 
@@ -100,33 +94,6 @@ func (c *Comm) mayOutrun(sig *signature, seq uint64) {
 	if sig.Kind != kindAllReduce {
 		spin.Publish64(&c.unchecked, seq)
 	}
-}
-
-// planned returns a collective that needs no planning or link, or nil.
-func (h *hostSide) planned(sig *signature) *engine.HostCall {
-	if h.calls == nil || h.calls[sig.place()].sig != *sig {
-		return nil
-	}
-	return &h.calls[sig.place()].call
-}
-
-// briefBytes is the size up to which a call takes less time than handing it to another goroutine.
-const briefBytes = 32 << 10
-
-// brief reports whether a batch is one short collective that has been planned.
-func (h *hostSide) brief(b *batch) bool {
-	sig := &b.sigs[0]
-	return len(b.sigs) == 1 && sig.bytes() <= briefBytes && h.planned(sig) != nil
-}
-
-// try begins a brief batch, and returns what [engine.HostCall.Try] does.
-func (h *hostSide) try(ctx context.Context, b *batch) (rest func() error) {
-	h.trying = true
-	if err := h.collective(ctx, &b.calls[0], &b.sigs[0]); err != nil {
-		h.rest = func() error { return err }
-	}
-	rest, h.rest, h.trying = h.rest, nil, false
-	return rest
 }
 
 func (h *hostSide) route(ctx context.Context, o *planner.Option) (route *engine.HostRoute, err error) {

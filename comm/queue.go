@@ -33,8 +33,8 @@ var errNilQueue = refuse("the queue is nil, or did not come from Stream or Queue
 // communicator may be running on another stream, nor after Close.
 func (c *Comm) Stream(handle uintptr) *Queue { return &Queue{c, cuda.Stream(handle), true} }
 
-// Queue returns the communicator's background queue, whose calls a goroutine
-// does in order while the caller computes. A blocking call first waits for them.
+// Queue returns the communicator's background queue, whose calls take effect
+// in order while the caller computes. A blocking call first waits for them.
 func (c *Comm) Queue() *Queue { return &Queue{comm: c} }
 
 // Enqueue queues one call, or several as a group: see [Comm.Group].

@@ -76,7 +76,7 @@ func (c *Comm) Shrink(ctx context.Context, lost ...int) (*Comm, error) {
 			return nil, refuse(fmt.Sprintf("Shrink: the lost rank %d is not in a communicator of %d", rank, c.size))
 		}
 	}
-	if c.backlog.working() != nil { // queued calls may be waiting for them
+	if c.backlog.pending() != nil { // queued calls may be waiting for them
 		c.plane.Expel(lost)
 	}
 	if err := c.awaitBacklog(ctx); errors.Is(err, ErrClosed) {

@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/goccl/goccl/internal/hostmem"
-	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/kernels"
 	"github.com/goccl/goccl/plan"
 )
@@ -40,30 +39,12 @@ func (r *HostRoute) Prepare(c Call) HostCall {
 // again. After an error the engine can only be closed.
 func (c *HostCall) Run(ctx context.Context, seq uint64, dst, src []byte) error {
 	r := c.route
-	r.start(ctx, c, c.Tag+seq*golden, dst, src)
+	r.start(ctx, c, c.tag(seq), dst, src)
 	r.expose(dst)
 	return r.finish(r.resume(c))
 }
 
-// Try is Run for as long as no wait outlasts a spin. Unless the call has then succeeded,
-// it returns the rest, which must be called before the engine does anything else.
-func (c *HostCall) Try(ctx context.Context, seq uint64, dst, src []byte) (rest func() error) {
-	r := c.route
-	r.start(ctx, c, c.Tag+seq*golden, dst, src)
-	r.expose(dst)
-	r.polling = true
-	err := r.resume(c)
-	for b := (spin.Backoff{Crowd: r.Crowd}); blocked(err) && len(r.streams) == 0 && b.Spin(); {
-		err = r.resume(c)
-	}
-	if r.polling = false; blocked(err) {
-		return func() error { return r.finish(r.resume(c)) }
-	} else if failure := err; failure != nil {
-		return func() error { return r.finish(failure) }
-	}
-	_ = r.finish(nil) // it adds only to an error
-	return nil
-}
+func (c *HostCall) tag(seq uint64) uint64 { return c.Tag + seq*golden }
 
 func (r *HostRoute) expose(dst []byte) {
 	for _, nic := range r.landers {

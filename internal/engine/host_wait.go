@@ -93,17 +93,17 @@ func (r *HostRoute) flush() error {
 	return nil
 }
 
-// push moves all messages on without waiting, and returns how long a sleep on p may then last.
-func (r *HostRoute) push(p *hostPeer) (time.Duration, error) {
-	longest := spin.Nap
+// push moves all messages on without waiting, and reports whether all but p's have left.
+func (r *HostRoute) push(p *hostPeer) (bool, error) {
+	all := true
 	for _, other := range r.streams {
 		if flushed, err := other.stream.Flush(); err != nil {
-			return 0, &LinkError{other.Peer, err}
+			return false, &LinkError{other.Peer, err}
 		} else if !flushed && other != p {
-			longest = flushNap
+			all = false
 		}
 	}
-	return longest, nil
+	return all, nil
 }
 
 // pause follows a poll of q that failed, or a spell of polls that found nothing.
@@ -113,7 +113,7 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 		return &LinkError{p.Peer, failure}
 	}
 	// What we wait for may depend on a message that has not left yet.
-	longest, err := r.push(p)
+	pushed, err := r.push(p)
 	if err != nil {
 		return err
 	}
@@ -140,7 +140,10 @@ func (r *HostRoute) pause(b *spin.Backoff, p *hostPeer, q transport.Queue, e tra
 			}
 		}
 		r.Awaited.Store(int64(p.Peer))
-		q.Sleep(e, min(nap, longest))
+		if !pushed {
+			nap = min(nap, flushNap)
+		}
+		q.Sleep(e, nap)
 	}
 	return nil
 }
