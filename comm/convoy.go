@@ -8,6 +8,13 @@ import (
 	"github.com/goccl/goccl/internal/hostmem"
 )
 
+// currentCall is the latest collective, leaving out those that a convoy has begun ahead of
+// the one it waits in. Any goroutine may call it.
+func (c *Comm) currentCall() uint64 {
+	calls := c.history.calls.Load()
+	return calls - min(calls, c.engines.Ahead.Load())
+}
+
 // prepared returns a collective that can go straight to the engine, or nil.
 func (h *hostSide) prepared(sig *signature) *engine.HostCall {
 	// Without elements it goes by tokens.

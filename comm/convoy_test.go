@@ -86,6 +86,9 @@ func TestAGroupSendsAheadOfALateRank(t *testing.T) {
 			if link := comms[0].Counters().Links[1]; link.Written != 2*n {
 				err = fmt.Errorf("rank 0 has not sent all its parts: %+v", link)
 			}
+			if m := comms[0].Describe(); m.Calls != n+1 || m.Last[len(m.Last)-1].Last != n+1 {
+				err = fmt.Errorf("rank 0 waits in call %d, but reports %+v", n+1, m)
+			}
 		}
 		for _, call := range calls[c.Rank()] {
 			err = errors.Join(err, c.Group(ctx, call))

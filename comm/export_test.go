@@ -6,6 +6,7 @@ import (
 	"github.com/goccl/goccl/internal/config"
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
+	"github.com/goccl/goccl/internal/status"
 	"github.com/goccl/goccl/plan"
 )
 
@@ -53,6 +54,9 @@ func (c *Comm) Gated() bool { return c.gpu.engine.Load().Gated }
 
 // Calls returns the number of passes that the rank has begun.
 func (c *Comm) Calls() uint64 { return c.history.calls.Load() }
+
+// Describe returns what goccl status is told.
+func (c *Comm) Describe() status.Member { return c.describe() }
 
 // Difference describes the first call on which a peer disagrees, if there is one.
 func (c *Comm) Difference(peer int) string {

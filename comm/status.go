@@ -98,7 +98,7 @@ func (c *Comm) takePulse(now time.Time) (activity, time.Duration) {
 	p := &c.pulse
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if a := (activity{c.history.calls.Load(), c.tally.transfers.Load(), c.busy.Load() != 0}); a != p.seen || p.since.IsZero() {
+	if a := (activity{c.currentCall(), c.tally.transfers.Load(), c.busy.Load() != 0}); a != p.seen || p.since.IsZero() {
 		p.seen, p.since = a, now
 	}
 	return p.seen, max(0, now.Sub(p.since))
@@ -124,19 +124,19 @@ func (c *Comm) describe() status.Member {
 	c.mu.Lock()
 	m.Shrinking = a.inCall && c.lineage.interrupt != nil
 	c.mu.Unlock()
-	m.Last = c.latestCalls()
+	m.Last = c.latestCalls(a.calls)
 	return m
 }
 
-// latestCalls merges the latest collectives and transfers.
-func (c *Comm) latestCalls() (list []status.Run) {
+// latestCalls merges the latest transfers, and the collectives up to the current one.
+func (c *Comm) latestCalls(current uint64) (list []status.Run) {
 	transfers := c.tally.latestTransfers(lastCalls)
-	r := c.history.since(0)
-	runs := r.runs[max(0, len(r.runs)-lastCalls-1):]
+	runs := slices.DeleteFunc(c.history.since(0).runs, func(later run) bool { return later.First > current })
+	runs = runs[max(0, len(runs)-lastCalls-1):]
 	var listed uint64 // the last collective in the list
 	listUpTo := func(seq uint64) {
 		for i, run := range runs {
-			first, last := max(run.First, listed+1), min(seq, r.calls)
+			first, last := max(run.First, listed+1), min(seq, current)
 			if i+1 < len(runs) {
 				last = min(last, runs[i+1].First-1)
 			}
@@ -153,7 +153,7 @@ func (c *Comm) latestCalls() (list []status.Run) {
 		}
 		list = append(list, status.Run{Call: fmt.Sprintf("%v %s rank %d", t.sig, way, c.plane.JobRank(t.peer))})
 	}
-	listUpTo(r.calls)
+	listUpTo(current)
 	return list[max(0, len(list)-lastCalls):]
 }
 

@@ -134,7 +134,7 @@ func (w *watchdog) checkDevice(now time.Time) {
 
 func (w *watchdog) checkPeers(now time.Time) {
 	next := (w.rank + 1) % w.size
-	seq := w.history.calls.Load() - w.engines.Ahead.Load()
+	seq := w.currentCall()
 	// Wherever ranks disagree, two that follow each other do.
 	peers := []int{next}
 	if queued := min(w.unchecked.Load(), seq); queued > w.agreed[next] {

@@ -6,7 +6,7 @@ import (
 )
 
 const (
-	// EagerTransferBytes is the longest transfer that does not wait for its receiver's offer.
+	// EagerTransferBytes is the size up to which no transfer waits for its receiver's offer.
 	EagerTransferBytes = 32 << 10
 	// eagerDeviceBytes takes its place between GPUs, where offers cost as much as a launch.
 	eagerDeviceBytes = 256 << 10
