@@ -102,6 +102,10 @@ func (c *Comm) beginBrief(b *batch) (begun, delivered bool, _ error) {
 	if len(b.calls) > 1 || sig.bytes() > briefBytes || call == nil {
 		return false, false, nil
 	}
+	// Here each call of a burst would make its own system calls, which the worker's share.
+	if call.OverSockets() && !h.convoy.Empty() {
+		return false, false, nil
+	}
 	if !h.admits(call, k) {
 		if h.convoy.Try(true); !h.admits(call, k) {
 			return false, false, nil

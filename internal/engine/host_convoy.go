@@ -81,6 +81,9 @@ func overlap(a, b []byte) bool {
 // Convoys reports whether a call can be under way beside others.
 func (c *HostCall) Convoys() bool { return c.route.opening != noOpening && c.chunks == 1 && !c.Expose }
 
+// OverSockets reports whether some of a call's messages cost a system call.
+func (c *HostCall) OverSockets() bool { return len(c.route.streams) > 0 }
+
 // Add takes a call that Admits has allowed, with the arguments of [HostCall.Run].
 func (v *Convoy) Add(c *HostCall, seq uint64, dst, src []byte) {
 	t := v.trip(v.joined)
