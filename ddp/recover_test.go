@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -346,6 +347,26 @@ func killAtRandom(t *testing.T, onDevice bool, from, to uint64) {
 }
 
 func TestRanksKilledAtRandom(t *testing.T) { killAtRandom(t, false, 0, 6) }
+
+// From then on the job can do without rank 0.
+func TestNewReturnsOnceAllRanksHaveTheParameters(t *testing.T) {
+	var received atomic.Bool
+	onRanks(t, 2, func(ctx context.Context, c *comm.Comm) error {
+		r, err := ddp.New(ctx, c, []ddp.Param{ddp.Slices(vector(4), nil)}, ddp.WithMirror(noUpdate, func() error {
+			time.Sleep(50 * time.Millisecond)
+			received.Store(true)
+			return nil
+		}))
+		if err != nil {
+			return err
+		}
+		defer r.Close()
+		if !received.Load() {
+			return errors.New("rank 1 is still without them")
+		}
+		return nil
+	})
+}
 
 func TestNewGoesOnWithoutAnyRankButTheFirst(t *testing.T) {
 	inBothMemories(t, func(t *testing.T, onDevice bool) {

@@ -54,7 +54,8 @@ type memory interface {
 // New gives every rank the parameters of rank 0. All ranks call it together, and list
 // the same tensors in the order of the forward pass. These are all in host memory
 // or all on the rank's GPU, and stay where they are until Close. Like
-// [Replica.Run], it goes on without ranks that are lost.
+// [Replica.Run], it goes on without ranks that are lost. Once it has returned on any
+// rank, all that remain have the parameters.
 //
 // c remains the caller's to close, after the Replica. Recovery closes it sooner, so
 // make further calls on [Replica.Comm].
@@ -89,6 +90,9 @@ func New(ctx context.Context, c *comm.Comm, params []Param, opts ...Option) (*Re
 	err := r.layOut(params, o)
 	if err == nil {
 		err = r.Recover(ctx, r.agree(ctx, r.sendInPlace))
+	}
+	if err == nil { // a broadcast can end on its root first, whose loss would then be fatal
+		err = r.Finish(ctx)
 	}
 	if err != nil {
 		return nil, errors.Join(err, r.Close())
