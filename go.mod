@@ -4,6 +4,7 @@ go 1.27.0
 
 require (
 	github.com/NVIDIA/go-nvml v0.13.5-1
+	github.com/klauspost/compress v1.20.5
 	github.com/rogpeppe/go-internal v1.16.0
 	github.com/spf13/cobra v1.10.2
 	github.com/spf13/pflag v1.1.0

@@ -38,7 +38,6 @@ const (
 	kindSend
 	kindRecv
 	kindBarrier
-	kindFused
 	kindWarmUp
 	kindSplit
 	kindShrink
@@ -47,7 +46,7 @@ const (
 
 var kindNames = [kindEnd]string{
 	kindAllGatherV: "AllGatherV", kindReduceScatterV: "ReduceScatterV", kindAllToAllV: "AllToAllV", kindSend: "Send", kindRecv: "Recv",
-	kindBarrier: "Barrier", kindFused: "a group of AllReduces", kindWarmUp: "WarmUp", kindSplit: "Split", kindShrink: "Shrink",
+	kindBarrier: "Barrier", kindWarmUp: "WarmUp", kindSplit: "Split", kindShrink: "Shrink",
 }
 
 func (k callKind) String() string {
@@ -76,7 +75,7 @@ func (k callKind) collective() plan.Collective {
 func (k callKind) twoSided() bool { return k == kindSend || k == kindRecv }
 
 func (k callKind) reduces() bool {
-	return k == kindAllReduce || k == kindReduce || k == kindReduceScatter || k == kindReduceScatterV || k == kindFused
+	return k == kindAllReduce || k == kindReduce || k == kindReduceScatter || k == kindReduceScatterV
 }
 
 // AllReduce reduces the ranks' src, element by element, into every rank's dst.

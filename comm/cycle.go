@@ -161,7 +161,7 @@ func (s signature) waitsFor(rank, other int) bool {
 	switch s.Kind {
 	case kindBarrier, kindSplit:
 		return true
-	case kindAllReduce, kindFused, kindAllGather, kindReduceScatter, kindAllToAll:
+	case kindAllReduce, kindAllGather, kindReduceScatter, kindAllToAll:
 		return s.Count > 0
 	case kindBroadcast, kindScatter:
 		return s.Count > 0 && int(s.Root) == other

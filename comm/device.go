@@ -8,7 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/goccl/goccl/internal/devmem"
 	"github.com/goccl/goccl/internal/engine"
 	"github.com/goccl/goccl/internal/planner"
 	"github.com/goccl/goccl/kernels/gpu"
@@ -198,47 +197,6 @@ func (g *gpuSide) route(ctx context.Context, o *planner.Option, sig signature) (
 	route, err := g.engine.Load().Route(ctx, o.Plan(g.comm.rank), o.Geometry, o.MaxPeers, barrier)
 	g.routes[o] = route
 	return route, err
-}
-
-func (g *gpuSide) fusionBytes() int { return g.planner.FusionBytes() }
-
-func (g *gpuSide) fused(ctx context.Context, calls []Call, sig *signature) (err error) {
-	// A warp copies a piece, so long ones are cut up.
-	const pieceBytes = 4 << 10
-	if g.scratch.Ptr == 0 {
-		if err = g.allocateScratch(); err != nil {
-			return err
-		}
-	}
-	g.pieces = g.pieces[:0]
-	at := 0
-	for i := range calls {
-		k := &calls[i]
-		for from := 0; from < k.src.size(); from += pieceBytes {
-			g.pieces = append(g.pieces, gpu.Piece{
-				Src: uint64(k.src.address) + uint64(from), Dst: uint64(k.dst.address) + uint64(from),
-				Offset: uint64(at + from), Bytes: uint64(min(pieceBytes, k.src.size()-from)),
-			})
-		}
-		at += padded(&k.src)
-	}
-	return g.launch(ctx, sig, nil, &g.scratch, &g.scratch, g.pieces)
-}
-
-// allocateScratch sets Info.Base if the memory is devmem's, which peers can map
-// but which comes only in large units.
-func (g *gpuSide) allocateScratch() (err error) {
-	const unit = 2 << 20
-	device := g.engine.Load()
-	if g.fusionBytes()%unit != 0 {
-		g.scratch.Ptr, err = device.Reserve(g.fusionBytes())
-		return err
-	}
-	region, err := devmem.Alloc(device.GPU.Device, g.fusionBytes())
-	if err == nil {
-		g.scratch.Ptr, g.scratch.Info.Base = region.Ptr, region.Ptr
-	}
-	return err
 }
 
 func (g *gpuSide) transfer(peer int, dst, src *Buffer, sig *signature) {

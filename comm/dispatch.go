@@ -126,7 +126,7 @@ type side interface {
 	flush(ctx context.Context) error
 	// collectives does one or more of a batch's calls from at on, and returns how many.
 	collectives(ctx context.Context, b *batch, at int) (int, error)
-	// fused does AllReduces as one, packed into scratch.
+	// fused does calls as one, packed into scratch.
 	fused(ctx context.Context, calls []Call, sig *signature) error
 	fusionBytes() int
 }
@@ -149,7 +149,7 @@ func (c *Comm) run(ctx context.Context, s side, b *batch) error {
 			err = c.exchange(ctx, s, k, sig)
 		default:
 			if !b.series {
-				n = c.fuse(b.calls[i:], s.fusionBytes(), sig)
+				n = c.fuse(b.sigs[i:], s.fusionBytes())
 			}
 			if n > 1 {
 				err = s.fused(ctx, b.calls[i:i+n], sig)
@@ -185,31 +185,4 @@ func (c *Comm) exchange(ctx context.Context, s side, k *Call, sig *signature) er
 		s.transfer(peer, none, src, sig)
 	}
 	return s.flush(ctx)
-}
-
-const (
-	// fusedBytes is the size up to which copying a call twice costs less than making it.
-	fusedBytes = 128 << 10
-	// pieceAlign keeps each call in the fused buffer aligned for wide loads.
-	pieceAlign = 16
-)
-
-func padded(b *Buffer) int { return (b.size() + pieceAlign - 1) &^ (pieceAlign - 1) }
-
-// fuse returns how many of the first calls go as one. If several do, it turns
-// sig, the first one's, into theirs.
-func (c *Comm) fuse(calls []Call, room int, sig *signature) int {
-	n, bytes, detail := 0, 0, uint64(1)
-	for ; n < len(calls) && c.size > 1; n++ {
-		k := &calls[n]
-		if k.kind != kindAllReduce || k.op != sig.Op || k.dst.Type() != sig.Type || k.dst.size() > fusedBytes || bytes+padded(&k.dst) > room {
-			break
-		}
-		bytes, detail = bytes+padded(&k.dst), mix(detail, uint64(k.dst.count))
-	}
-	if n < 2 || bytes == 0 {
-		return 1
-	}
-	sig.Kind, sig.Count, sig.Detail = kindFused, int64(bytes/sig.Type.Size()), detail
-	return n
 }

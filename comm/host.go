@@ -115,7 +115,7 @@ func (h *hostSide) fused(ctx context.Context, calls []Call, sig *signature) (err
 	at := 0
 	for i := range calls {
 		copy(h.scratch[at:], calls[i].src.bytes())
-		at += padded(&calls[i].src)
+		at += padded(calls[i].src.size())
 	}
 	all := Bytes(h.scratch[:at], sig.Type)
 	if err := h.collective(ctx, &Call{dst: all, src: all}, sig); err != nil {
@@ -123,7 +123,7 @@ func (h *hostSide) fused(ctx context.Context, calls []Call, sig *signature) (err
 	}
 	// From the end, which is still in the cache.
 	for i := len(calls) - 1; i >= 0; i-- {
-		at -= padded(&calls[i].dst)
+		at -= padded(calls[i].dst.size())
 		copy(calls[i].dst.bytes(), h.scratch[at:])
 	}
 	return nil

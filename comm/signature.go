@@ -38,6 +38,9 @@ func (s signature) String() string {
 	if s.Detail != 0 {
 		what += fmt.Sprintf(", with counts that hash to %08x", uint32(s.Detail))
 	}
+	if s.fused() {
+		return fmt.Sprintf("a group of %vs(%s)", s.Kind, what)
+	}
 	return fmt.Sprintf("%v(%s)", s.Kind, what)
 }
 

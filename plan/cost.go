@@ -21,7 +21,9 @@ type LinkRate struct {
 type Rates struct {
 	Step   float64 // what one step costs
 	Memory float64 // bytes read plus written
-	Link   func(peer int) LinkRate
+	// Abreast is how many steps of a wave, if more than one, cost as much as one. See [Channel.Waves].
+	Abreast int
+	Link    func(peer int) LinkRate
 	// Overlap says that the rank works in independent lanes, as a GPU does, and
 	// that its links are hardware of their own. Channels then run side by side,
 	// and one lane's steps and waits hide behind the others' transfers.
@@ -59,11 +61,17 @@ func (p *Plan) Price(r Rates, widen int) Cost {
 	wire, touched := map[direction]float64{}, 0.0
 	for _, channel := range p.Channels {
 		c.maxLag = max(c.maxLag, channel.MaxLag())
-		perRound := 0.0
-		for _, s := range channel {
+		perRound, abreast := 0.0, 0
+		for i, end := range channel.Waves() {
+			s := &channel[i]
 			skipped := s.Kind == Lend && r.Link(s.Dsts[0].Peer).Mapped || s.Kind == Land && r.Link(s.Srcs[0].Peer).Mapped
 			if !skipped {
-				perRound += r.Step
+				if abreast++; abreast == 1 {
+					perRound += r.Step
+				}
+			}
+			if abreast >= r.Abreast || end == i+1 {
+				abreast = 0
 			}
 			s.eachOperand(func(o Operand, out, wide bool) {
 				width := 1.0

@@ -24,7 +24,7 @@ func Parts(c Collective, rank, size, root int) *Plan {
 			Kind: Reduce, Block: rank, Lag: 1, Srcs: inRankOrder(rank, size, Input, rank), Dsts: []Operand{{Local, Output, 0}},
 		})
 	case AllToAll:
-		steps = append(appendLends(steps, peers), keep(rank, 0))
+		steps = append(appendLends(steps, peers), keep(rank, 1))
 		for i := range peers { // in the order in which they lend to this rank
 			peer := peers[len(peers)-1-i]
 			steps = append(steps, copyStep(peer, 1, Operand{peer, Input, rank}, Operand{Local, Output, peer}))

@@ -64,7 +64,8 @@ type VerifyOptions struct {
 //     host and then joined once), and combined in the same order on all ranks;
 //   - both ends of each message agree on its chunk, length and width, and on
 //     whether it is lent or landed;
-//   - queues of [Depth] messages never deadlock and end up empty;
+//   - queues of [Depth] messages never deadlock, also if a step waits for all
+//     that its wave needs (see [Channel.Waves]), and end up empty;
 //   - no chunk is written while in use or read after it was overwritten;
 //   - no chunk passes through more than Hops messages and, if no block is
 //     empty, some chunk passes through that many.

@@ -16,6 +16,7 @@ type machine struct {
 	threads []*thread
 	queues  map[queueKey][]message
 	cells   []cell
+	waves   [][][]int // by rank and channel, as Waves returns them
 }
 
 // queueKey names a queue by the threads at its ends.
@@ -52,6 +53,12 @@ func newMachine(plans []*Plan, shape Shape, mode runMode) *machine {
 	}
 	if mode.sideBySide {
 		m.lanes = channels
+	}
+	for rank, p := range plans {
+		m.waves = append(m.waves, nil)
+		for _, channel := range p.Channels {
+			m.waves[rank] = append(m.waves[rank], channel.Waves())
+		}
 	}
 	for id := range len(plans) * m.lanes {
 		t := &thread{id: id, held: map[int]int{}, clock: make([]int32, len(plans)*m.lanes)}
@@ -108,12 +115,29 @@ func (m *machine) awaited(t *thread) (*thread, string) {
 			return other, "room for a round in the queue to"
 		}
 	}
-	for _, src := range t.step.Srcs {
+	end := m.waves[t.rank][t.channel][t.index]
+	if m.inRounds { // they have lost their lags
+		end = t.index + 1
+	}
+	for e := t.event; e.index < end; e.index++ {
+		if e.step = &m.plans[t.rank].Channels[t.channel][e.index]; m.skips(e) {
+			continue
+		}
+		if other, what := m.lacking(t, e.step); other != nil {
+			return other, what
+		}
+	}
+	return nil, ""
+}
+
+// lacking is awaited for one step of the thread's wave.
+func (m *machine) lacking(t *thread, step *Step) (*thread, string) {
+	for _, src := range step.Srcs {
 		if from := m.partner(t, src.Peer); m.isMessage(t, src) && len(m.queues[queueKey{from, t.id}]) == 0 {
 			return m.threads[from], "a message from"
 		}
 	}
-	for _, dst := range t.step.Dsts {
+	for _, dst := range step.Dsts {
 		if to := m.partner(t, dst.Peer); m.isMessage(t, dst) && len(m.queues[queueKey{t.id, to}]) == Depth {
 			return m.threads[to], "room in the queue to"
 		}

@@ -53,8 +53,9 @@ type DeviceLink struct {
 	// Our gates and the peer's, if the spec asked for them.
 	InGates, OutGates cuda.Ptr
 	Gates             *gpu.Gates // InGates, as the host sees them
-	// Wake is set if the host relays the link. Call it when Busy becomes true.
-	Wake func()
+	// Wake is set if the host relays the link. Call it for each launch once Busy is true,
+	// with how many of the first lanes that may use.
+	Wake func(lanes int)
 	// Share is set if the peer can map our allocations. It returns the address
 	// at which the peer then sees one, until that is freed.
 	Share func(ctx context.Context, r *devmem.Region) (cuda.Ptr, error)

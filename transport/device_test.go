@@ -57,7 +57,7 @@ func (k kernel) store(at cuda.Ptr, word uint64) {
 
 func (k kernel) wake() {
 	if k.Wake != nil {
-		k.Wake()
+		k.Wake(geometry.Lanes)
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 )
 
 // encode returns a plan's code, the distance between its channels, and the
-// most operands that a kernel binds at once: a step's, or with lines a round's.
+// most operands that a kernel binds at once: a wave's, or with lines a round's.
 func encode(p *plan.Plan, row func(peer int) int, lines bool) (code []byte, stride, widest int) {
 	var programs [][]byte
 	for _, channel := range p.Channels {
@@ -19,12 +19,11 @@ func encode(p *plan.Plan, row func(peer int) int, lines bool) (code []byte, stri
 		programs = append(programs, encodeChannel(channel, row))
 		stride = max(stride, (len(programs[len(programs)-1])+15)&^15)
 		bound := 0
-		for _, step := range channel {
-			if !lines {
+		for i, end := range channel.Waves() {
+			bound += len(channel[i].Srcs) + len(channel[i].Dsts)
+			if widest = max(widest, bound); !lines && end == i+1 {
 				bound = 0
 			}
-			bound += len(step.Srcs) + len(step.Dsts)
-			widest = max(widest, bound)
 		}
 	}
 	code = make([]byte, stride*len(programs))
@@ -42,11 +41,12 @@ func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 		outgoing uint8
 	}
 	messages := map[queue]uint8{}
-	for _, s := range channel {
+	for index, end := range channel.Waves() {
+		s := channel[index]
 		steps = append(steps, gpu.Step{
 			Kind: uint32(s.Kind), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
 			Srcs: uint32(len(s.Srcs)), Dsts: uint32(len(s.Dsts)), Wide: uint32(s.Wide),
-			Partial: uint16(word(s.Partial)), Joins: uint16(word(s.Joins)),
+			Partial: uint8(word(s.Partial)), Joins: uint8(word(s.Joins)), Wave: uint16(end - index),
 		})
 		for i, o := range slices.Concat(s.Srcs, s.Dsts) {
 			q := queue{-1, uint8(word(i >= len(s.Srcs)))}

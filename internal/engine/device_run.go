@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/goccl/goccl/internal/cuda"
 	"github.com/goccl/goccl/internal/devmem"
@@ -20,6 +21,8 @@ var errRelayed = fmt.Errorf("a call over ib or tcp %w", ErrCapture)
 // nicLoanBytes is the shortest call that lends its buffers to NICs, for whose
 // acknowledgements its kernel must then wait.
 const nicLoanBytes = 64 << 10
+
+const warp = 32
 
 // DeviceCall is a Call made ready to run any number of times.
 type DeviceCall struct {
@@ -47,7 +50,6 @@ func (d *Device) Prepare(r *DeviceRoute, c Call, lanes int, lines bool) DeviceCa
 	a, threads := r.bulk, gpu.Threads
 	if lines {
 		// A thread takes 8 bytes, and idle warps only slow the barriers.
-		const warp = 32
 		a = r.lines
 		threads = min(threads, (max(c.Shape.ChunkLen*c.Type.Size()/8, int(a.MaxOperands))+warp-1)/warp*warp+warp)
 	}
@@ -141,13 +143,14 @@ func (d *Device) Launch(ctx context.Context, c *DeviceCall, dst, src *Memory, pi
 	if err := d.bindTables(a, c.Shape.Bounds, pieces); err != nil {
 		return err
 	}
+	threads := min(gpu.Threads, max(c.threads, (len(pieces)+c.blocks-1)/c.blocks*warp)) // a warp copies a piece
 	launch := func() error {
-		return d.counted(ctx, c.blocks, c.route.relays, false, func(flags, target uint32) error {
+		return d.counted(ctx, c.blocks, c.blocks, c.route.relays, false, func(flags, target uint32) error {
 			if d.Gated {
 				return d.launchGated(ctx, c)
 			}
 			a.Flags, a.FinishedTarget = a.Flags|flags, target
-			return d.launch(c.function, c.blocks, c.threads, a, gpu.Bytes(a))
+			return d.launch(c.function, c.blocks, threads, a, gpu.Bytes(a))
 		})
 	}
 	if d.Tenants == nil || d.capturing {
@@ -160,7 +163,13 @@ func (d *Device) bindTables(a *gpu.Args, bounds []int, pieces []gpu.Piece) (err 
 	if bounds != nil {
 		a.Bounds, err = d.table(hostmem.As[uint64](hostmem.AsBytes(bounds)))
 	} else if pieces != nil {
-		a.Flags, a.PieceCount = a.Flags|gpu.Pack|gpu.Unpack, uint64(len(pieces))
+		if slices.ContainsFunc(pieces, func(p gpu.Piece) bool { return p.Src != 0 }) {
+			a.Flags |= gpu.Pack
+		}
+		if slices.ContainsFunc(pieces, func(p gpu.Piece) bool { return p.Dst != 0 }) {
+			a.Flags |= gpu.Unpack
+		}
+		a.PieceCount = uint64(len(pieces))
 		a.Pieces, err = d.table(hostmem.As[uint64](hostmem.AsBytes(pieces)))
 	}
 	return err
@@ -194,8 +203,8 @@ func (d *Device) expose(ctx context.Context, a *gpu.Args, r *DeviceRoute, m *Mem
 }
 
 // counted has launch queue work of so many blocks, and keeps track of its end, which the
-// host is sure to see if it is watched.
-func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, watched bool, launch func(flags, target uint32) error) error {
+// host is sure to see if it is watched. It uses at most the first `lanes` of each relayed link.
+func (d *Device) counted(ctx context.Context, blocks, lanes int, relays []*deviceLink, watched bool, launch func(flags, target uint32) error) error {
 	if d.Lobby != nil {
 		if err := d.Lobby.enter(ctx, d); err != nil {
 			return err
@@ -213,7 +222,7 @@ func (d *Device) counted(ctx context.Context, blocks int, relays []*deviceLink, 
 		flags |= gpu.Notify
 		d.notified.Store(target)
 		for _, link := range relays {
-			link.Wake()
+			link.Wake(lanes)
 		}
 	}
 	err := launch(flags, target)

@@ -135,6 +135,7 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 	t := &d.transfers
 	slices.SortStableFunc(list, func(a, b DeviceTransfer) int { return cmp.Compare(a.line.turn, b.line.turn) })
 	t.active, t.relays = t.active[:0], t.relays[:0]
+	lanes := 0
 	for i := range list {
 		x := &list[i]
 		if i == 0 || x.line != list[i-1].line {
@@ -145,7 +146,7 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 		x.call = d.Prepare(&x.line.DeviceRoute, x.Call, x.Lanes, false)
 		// The next transfer starts at the first gate again, which takes a round to reopen.
 		x.firstRound, x.line.rounds = x.line.rounds, x.line.rounds+int(x.call.args.Rounds)+1
-		x.line.lanes = max(x.line.lanes, x.Lanes)
+		x.line.lanes, lanes = max(x.line.lanes, x.Lanes), max(lanes, x.Lanes)
 		if err := d.bind(ctx, &d.args, &x.call, &x.Dst, &x.Src); err != nil {
 			return err
 		}
@@ -161,7 +162,7 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 		}
 	}
 	if d.Gated {
-		return d.counted(ctx, 1, t.relays, true, func(_, target uint32) error {
+		return d.counted(ctx, 1, lanes, t.relays, true, func(_, target uint32) error {
 			d.noteTransfers(list, target)
 			return d.launchGatedTransfers(list)
 		})
@@ -170,7 +171,7 @@ func (d *Device) Transfer(ctx context.Context, list []DeviceTransfer) error {
 	if err := d.tabulate(list); err != nil {
 		return err
 	}
-	return d.counted(ctx, blocks, t.relays, true, func(flags, target uint32) error {
+	return d.counted(ctx, blocks, lanes, t.relays, true, func(flags, target uint32) error {
 		d.noteTransfers(list, target)
 		t.args.Flags, t.args.FinishedTarget = flags, target
 		return d.launch(d.GPU.functions[gpu.TransferKernel], blocks, gpu.Threads, &t.args.Args, gpu.Bytes(&t.args))

@@ -224,6 +224,9 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 	}
 	r := gpuRates(protocol, tenants)
 	r.Overlap = f.layout(rank).wired() && tenants == 1
+	if !gated {
+		r.Abreast = stepsAbreast[protocol]
+	}
 	r.Link = func(peer int) plan.LinkRate {
 		link, known := f.known(rank, peer)
 		expected := f.Expected(rank, peer, true)

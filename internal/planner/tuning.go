@@ -1,6 +1,8 @@
 package planner
 
 import (
+	"math"
+
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
 )
@@ -36,6 +38,8 @@ const (
 var (
 	// deviceFixed is the seconds per call.
 	deviceFixed = [protocols]float64{bulk: 5 * us, lines: 3 * us}
+	// stepsAbreast is how much of a wave a kernel does at once.
+	stepsAbreast = [protocols]int{bulk: math.MaxInt, lines: 4}
 
 	memoryLink   = plan.LinkRate{Latency: 0.14 * us, Message: 0.015 * us, Bandwidth: 60 * gb}
 	loopbackLink = plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb}

@@ -2,11 +2,17 @@
 #pragma once
 #include "layout.cuh"
 
-// An operand, once its place is known.
+// An operand in lines, once its place is known.
 struct alignas(16) Port {
   char* at;
-  u32 flag;   // of a message in lines; 0 for plain memory
-  u32 bytes;  // only with lines
+  u32 flag;  // of a message; 0 for plain memory
+  u32 bytes;
+};
+
+// The same in bulk.
+struct alignas(16) Span {
+  char* at;
+  u64 count;  // elements; 0 if its step has nothing to do
 };
 
 // A word in an inbox, and the value that it is due to have.
@@ -16,10 +22,11 @@ struct alignas(16) Signal {
 };
 
 // Shared memory holds a Channel, the call's tag, a transfer's Args,
-// max_operands ports, as many signals, the links, and the program if it is short.
+// max_operands ports or spans, as many signals, the links, and the program if it is short.
 INLINE u64& call_tag() { return *(u64*)(shared_memory() + 56); }
 INLINE Args& transfer_args() { return *(Args*)(shared_memory() + 64); }
 INLINE Port* ports() { return (Port*)(shared_memory() + 320); }
+INLINE Span* spans() { return (Span*)ports(); }
 INLINE Signal* signals(const Args& a) { return (Signal*)(ports() + a.max_operands); }
 INLINE Link* links(const Args& a) { return (Link*)(signals(a) + a.max_operands); }
 INLINE char* program_cache(const Args& a) { return (char*)(links(a) + a.link_count); }
@@ -34,6 +41,7 @@ struct Channel {
   u32 lane, lanes;  // this block among those that run the channel
   // The steps and rounds to run, in bulk.
   u32 first_step, end_step;
+  bool merged;  // a chunk is a whole block, which the lanes share
   u64 last_round;
 
   INLINE const Step* steps() const { return (const Step*)(code + 1); }

@@ -79,7 +79,7 @@ INLINE bool exchange(const Args& a, const Channel& c) {
 #pragma unroll
   for (int awaiting = 0; awaiting < 2; awaiting++) {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+    for (u32 i = thread_index(); i < c.code->partners; i += thread_count()) {
       Link& link = links(a)[c.partners()[i].link];
       if (link.flags & MAPPED) awaiting ? void(ok &= await(a, link)) : tell(a, link, c.partners()[i].lends);
     }
@@ -91,7 +91,7 @@ INLINE bool exchange(const Args& a, const Channel& c) {
 INLINE bool all_exposed(const Args& a, const Channel& c) {
   bool all = true;
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+  for (u32 i = thread_index(); i < c.code->partners; i += thread_count()) {
     const Partner partner = c.partners()[i];
     const Link& link = links(a)[partner.link];
     all &= link.lent == partner.lends && ((link.peer[0] != 0) << INPUT | (link.peer[1] != 0) << OUTPUT) == partner.borrows;

@@ -5,14 +5,13 @@
 package gpu
 
 import (
-	"bytes"
-	"compress/gzip"
 	"crypto/sha256"
 	"embed"
 	"fmt"
-	"io"
 	"io/fs"
 	"sync"
+
+	"github.com/klauspost/compress/zstd"
 
 	"github.com/goccl/goccl/kernels"
 )
@@ -24,9 +23,9 @@ import (
 //go:embed *.cu *.cuh
 var Source embed.FS
 
-// Packed is the gzipped [Image].
+// Packed is the compressed [Image].
 //
-//go:embed kernels.fatbin.gz
+//go:embed kernels.fatbin.zst
 var Packed []byte
 
 // Image returns a fat binary with machine code for sm_70 to sm_120, and PTX. It is
@@ -34,11 +33,12 @@ var Packed []byte
 func Image() ([]byte, error) { return unpack() }
 
 var unpack = sync.OnceValues(func() ([]byte, error) {
-	reader, err := gzip.NewReader(bytes.NewReader(Packed))
+	decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(1))
 	if err != nil {
 		return nil, err
 	}
-	return io.ReadAll(reader)
+	defer decoder.Close()
+	return decoder.DecodeAll(Packed, nil)
 })
 
 // Threads is the size of a thread block.

@@ -16,7 +16,7 @@ func TestImageIsCurrent(t *testing.T) {
 		t.Fatal(err)
 	}
 	if string(got) != want {
-		t.Errorf("kernels.fatbin.gz is stale: run go generate ./kernels/gpu\nstamp:\n%swant:\n%s", got, want)
+		t.Errorf("kernels.fatbin.zst is stale: run go generate ./kernels/gpu\nstamp:\n%swant:\n%s", got, want)
 	}
 	if len(Packed) >= 8_000_000 {
 		t.Errorf("the image has %d bytes; the limit is 8 MB", len(Packed))

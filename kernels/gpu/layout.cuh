@@ -77,7 +77,8 @@ struct alignas(16) Operand {
 
 struct alignas(16) Step {
   u32 kind, lag, first_operand, srcs, dsts, wide;
-  u16 partial, joins;
+  u8 partial, joins;
+  u16 wave;
   u32 tickets;
 };
 

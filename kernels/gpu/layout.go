@@ -57,7 +57,8 @@ const (
 	NICLoans // lend the buffers to the NICs that can reach them
 )
 
-// Piece is a part of a small call in a fused one.
+// Piece is a part of a small call in a fused one. It is copied from Src to Offset in
+// Args.Src, and from Offset in Args.Dst to Dst. Either address may be 0, for no copy.
 type Piece struct{ Src, Dst, Offset, Bytes uint64 }
 
 // Partner is a link over which a channel lends or borrows. The masks have
@@ -153,7 +154,8 @@ type Program struct {
 // Step is a plan.Step. The kernel owns the blank field.
 type Step struct {
 	Kind, Lag, FirstOperand, Srcs, Dsts, Wide uint32
-	Partial, Joins                            uint16 // only bulk joins, and only floats of 16 bits
+	Partial, Joins                            uint8  // only bulk joins, and only floats of 16 bits
+	Wave                                      uint16 // the steps of its wave, from this one on
 	_                                         uint32
 }
 

@@ -51,83 +51,88 @@ INLINE void close_port(const Args& a, const Channel& c, u32 index, u32 round) {
 }
 
 // These serve plain memory that is misaligned, or ends within the unit.
-INLINE u64 load_ragged(const char* p, u32 bytes) {
+template <class T> INLINE u64 load_ragged(const char* p, u32 bytes) {
   u64 v = 0;
 #pragma unroll 1
-  for (u32 i = 0; i < 8 && i < bytes; i++) v |= (u64)(u8)p[i] << 8 * i;
+  for (u32 i = 0; i < 8 && i < bytes; i += sizeof(T)) v |= (u64) * (const T*)(p + i) << 8 * i;
   return v;
 }
 
-INLINE void store_ragged(char* p, u32 bytes, u64 v) {
+template <class T> INLINE void store_ragged(char* p, u32 bytes, u64 v) {
 #pragma unroll 1
-  for (u32 i = 0; i < 8 && i < bytes; i++) p[i] = v >> 8 * i;
+  for (u32 i = 0; i < 8 && i < bytes; i += sizeof(T)) *(T*)(p + i) = v >> 8 * i;
 }
 
-INLINE bool whole(const Port& port, u32 at) { return (u64)port.at % 8 == 0 && at + 8 <= port.bytes; }
+template <class T> INLINE bool whole(const Port& port, u32 at) { return sizeof(T) == 8 || ((u64)port.at % 8 == 0 && at + 8 <= port.bytes); }
 
-INLINE void put(const Port port, u32 at, u64 v) {
+template <class T> INLINE void put(const Port port, u32 at, u64 v) {
   u64 flag = (u64)port.flag << 32;
   if (flag) {
     store_line(port.at + 2 * at, flag | (u32)v, flag | v >> 32);
-  } else if (whole(port, at)) {
+  } else if (whole<T>(port, at)) {
     *(u64*)(port.at + at) = v;
   } else {
-    store_ragged(port.at + at, port.bytes - at, v);
+    store_ragged<T>(port.at + at, port.bytes - at, v);
   }
 }
 
-// Fetch is 8 bytes of a source on their way.
-struct Fetch {
-  u64 low = 0, high = 0, tag = 0;
+// IN_FLIGHT is how many sources a thread loads at a time.
+constexpr u32 IN_FLIGHT = 4;
 
-  INLINE void start(const Args& a, u32 index, u32 at) {
-    const Port port = ports()[index];
-    if (port.flag) {
-      load_line(port.at + 2 * at, low, high);
-      tag = load_relaxed(signals(a)[index].at);
-    } else {
-      low = whole(port, at) ? *(const u64*)(port.at + at) : load_ragged(port.at + at, port.bytes - at);
+// fetch loads 8 bytes of the ports first + k * stride, for each bit k of wanted. It
+// polls all the lines that are late at once, until they and their headers have come.
+template <class T> INLINE bool fetch(const Args& a, const Channel& c, u32 first, u32 stride, u32 wanted, u32 at, u64 (&data)[IN_FLIGHT]) {
+  for (Patience patience{a.status};;) {
+    u64 high[IN_FLIGHT] = {}, tag[IN_FLIGHT] = {};
+#pragma unroll
+    for (u32 k = 0; k < IN_FLIGHT; k++) {
+      if (!(wanted >> k & 1)) continue;
+      const Port port = ports()[first + k * stride];
+      if (port.flag) {
+        load_line(port.at + 2 * at, data[k], high[k]);
+        tag[k] = load_relaxed(signals(a)[first + k * stride].at);
+      } else {
+        data[k] = whole<T>(port, at) ? *(const u64*)(port.at + at) : load_ragged<T>(port.at + at, port.bytes - at);
+        wanted -= 1 << k;
+      }
     }
-  }
-
-  // finish polls until the line and its header have come, and leaves the data in low.
-  INLINE bool finish(const Args& a, const Channel& c, u32 index, u32 at) {
-    u32 flag = ports()[index].flag;
-    if (!flag) return true;
-    u64 expected = signals(a)[index].value;
-    for (Patience patience{a.status}; tag != expected || low >> 32 != flag || high >> 32 != flag;) {
-      bool foreign = tag != expected && stamped(tag, flag);
-      const int& rank = links(a)[c.operands()[index].link].rank;
-      if (foreign || !patience.lasts_for(rank)) return report(a.status, foreign ? MISMATCH : ABORTED, rank);
-      load_line(ports()[index].at + 2 * at, low, high);
-      tag = load_relaxed(signals(a)[index].at);
+    u32 late = 0;
+    bool foreign = false;
+#pragma unroll
+    for (u32 k = 0; k < IN_FLIGHT; k++) {
+      if (!(wanted >> k & 1)) continue;
+      const u32 index = first + k * stride, flag = ports()[index].flag;
+      const bool expected = tag[k] == signals(a)[index].value;
+      if (expected && data[k] >> 32 == flag && high[k] >> 32 == flag) {
+        data[k] = high[k] << 32 | (u32)data[k], wanted -= 1 << k;
+      } else if (!foreign) {
+        late = index, foreign = !expected && stamped(tag[k], flag);
+      }
     }
-    low = high << 32 | (u32)low;
-    return true;
+    if (!wanted) return true;
+    const int& rank = links(a)[c.operands()[late].link].rank;
+    if (foreign || !patience.lasts_for(rank)) return report(a.status, foreign ? MISMATCH : ABORTED, rank);
   }
-};
+}
 
-// gather reduces 8 bytes of a step's sources, several of which are in flight at a time.
-template <class Op> INLINE bool gather(const Args& a, const Channel& c, const Step& step, u32 at, u64& result) {
+INLINE u32 first_bits(u32 count) { return (1 << (count < IN_FLIGHT ? count : IN_FLIGHT)) - 1; }
+
+// reduce_unit takes 8 bytes through a step.
+template <class Op> INLINE bool reduce_unit(const Args& a, const Channel& c, const Step& step, u32 at) {
   using T = typename Op::T;
   using A = typename Op::A;
-  constexpr int N = 8 / sizeof(T), S = 4;
+  constexpr int N = 8 / sizeof(T);
   constexpr bool SAME_WIDTH = sizeof(A) == sizeof(T);
   const Op op(a);
   Pack<A, N> acc = {};
 #pragma unroll 1
-  for (u32 s = 0; s < step.srcs; s += S) {
-    Fetch fetches[S];
+  for (u32 s = 0; s < step.srcs; s += IN_FLIGHT) {
+    u64 data[IN_FLIGHT] = {};
+    if (!fetch<T>(a, c, step.first_operand + s, 1, first_bits(step.srcs - s), at, data)) return false;
 #pragma unroll
-    for (int k = 0; k < S; k++) {
-      if (s + k < step.srcs) fetches[k].start(a, step.first_operand + s + k, at);
-    }
-#pragma unroll
-    for (int k = 0; k < S; k++) {
+    for (u32 k = 0; k < IN_FLIGHT; k++) {
       if (s + k >= step.srcs) break;
-      Fetch fetch = fetches[k];
-      if (!fetch.finish(a, c, step.first_operand + s + k, at)) return false;
-      auto in = bit_cast<Pack<T, N>>(fetch.low);
+      auto in = bit_cast<Pack<T, N>>(data[k]);
 #pragma unroll
       for (int e = 0; e < N; e++) {
         A value = op.widen(in.v[e]);
@@ -142,26 +147,38 @@ template <class Op> INLINE bool gather(const Args& a, const Channel& c, const St
     out.v[e] = op.finish(acc.v[e]);
     if constexpr (SAME_WIDTH) out.v[e] = step.partial ? bit_cast<T>(acc.v[e]) : out.v[e];
   }
-  result = bit_cast<u64>(out);
+#pragma unroll 1
+  for (u32 d = 0; d < step.dsts; d++) put<T>(ports()[step.first_operand + step.srcs + d], at, bit_cast<u64>(out));
+  return true;
+}
+
+// copy_unit takes 8 bytes through the first copies of a wave, which may differ in length.
+template <class T> INLINE bool copy_unit(const Args& a, const Channel& c, const Step& step, u32 at) {
+  u64 data[IN_FLIGHT] = {};
+  u32 wanted = 0;
+#pragma unroll
+  for (u32 k = 0; k < IN_FLIGHT; k++) wanted |= (k < step.wave && at < ports()[step.first_operand + 2 * k].bytes) << k;
+  if (!fetch<T>(a, c, step.first_operand, 2, wanted, at, data)) return false;
+#pragma unroll 1
+  for (u32 dst = step.first_operand + 1; wanted; wanted >>= 1, dst += 2) {
+#pragma unroll 1
+    for (u32 d = 0; wanted & 1 && d < step.dsts; d++) put<T>(ports()[dst + d], at, data[0]);
+#pragma unroll
+    for (u32 k = 1; k < IN_FLIGHT; k++) data[k - 1] = data[k];
+  }
   return true;
 }
 
 template <class Op> INLINE bool run_round(const Args& a, const Channel& c) {
 #pragma unroll 1
-  for (u32 s = 0; s < c.code->steps; s++) {
+  for (u32 s = 0; s < c.code->steps;) {
     const Step step = c.steps()[s];
-    u32 first = step.first_operand, bytes = ports()[first].bytes;
+    const u32 bytes = step.wave > 1 ? a.chunk_len * a.size : ports()[step.first_operand].bytes;
 #pragma unroll 1
     for (u32 at = 8 * threadIdx.x; at < bytes; at += 8 * blockDim.x) {
-      Fetch fetch;
-      if (reduces<Op>(a, step)) {
-        if (!gather<Op>(a, c, step, at, fetch.low)) return false;
-      } else if (fetch.start(a, first, at), !fetch.finish(a, c, first, at)) {
-        return false;
-      }
-#pragma unroll 1
-      for (u32 d = first + step.srcs; d < first + step.srcs + step.dsts; d++) put(ports()[d], at, fetch.low);
+      if (!(reduces<Op>(a, step) ? reduce_unit<Op>(a, c, step, at) : copy_unit<typename Op::T>(a, c, step, at))) return false;
     }
+    s += step.wave < IN_FLIGHT ? step.wave : IN_FLIGHT;
   }
   return true;
 }

@@ -38,6 +38,7 @@ INLINE void store_release(u64* p, u64 v) {
 INLINE void fence_sequential() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // These stay within one GPU.
+INLINE void fence_on_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE u32 swap_word(u32* p, u32 v) { return atomicExch(p, v); }
 INLINE u32 increment(u32* p) {
   u32 old;
@@ -49,8 +50,23 @@ INLINE void tally(u64* p, u64 v) { asm volatile("red.relaxed.gpu.global.add.u64 
 // draw counts from 0 to last, and then starts again.
 INLINE u32 draw(u32* p, u32 last) { return atomicInc(p, last); }
 
-constexpr u32 WARP = 32;
-INLINE u32 from_first_of_warp(u32 v) { return __shfl_sync(~0u, v, 0); }
+constexpr int WARP = 32;
+
+// These are read where they are used. The compiler would otherwise work out all that
+// follows from them ahead of the loops, and spill it.
+INLINE u32 thread_index() {
+  u32 v;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(v));
+  return v;
+}
+INLINE u32 thread_count() {
+  u32 v;
+  asm volatile("mov.u32 %0, %%ntid.x;" : "=r"(v));
+  return v;
+}
+
+INLINE u32 from_thread_of_warp(u32 v, u32 thread) { return __shfl_sync(~0u, v, thread); }
+INLINE u32 funnel_right(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
 
 // A kernel may start before its stream's previous one has ended, and must not
 // touch anything that can change until this returns.
@@ -103,6 +119,7 @@ INLINE u64 load_relaxed(const u64* p) { return __atomic_load_n(p, __ATOMIC_RELAX
 INLINE void store_relaxed(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELAXED); }
 INLINE void store_release(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
 INLINE void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+INLINE void fence_on_gpu() { fence_sequential(); }
 INLINE u32 swap_word(u32* p, u32 v) { return __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST); }
 INLINE u32 increment(u32* p) { return __atomic_fetch_add(p, 1, __ATOMIC_ACQ_REL); }
 INLINE void increment_blindly(u32* p) { increment(p); }
@@ -112,8 +129,11 @@ INLINE u32 draw(u32* p, u32 last) {
   while (!__atomic_compare_exchange_n(p, &old, old >= last ? 0 : old + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
   return old;
 }
-constexpr u32 WARP = 1;
-INLINE u32 from_first_of_warp(u32 v) { return v; }
+constexpr int WARP = 1;
+INLINE u32 thread_index() { return threadIdx.x; }
+INLINE u32 thread_count() { return blockDim.x; }
+INLINE u32 from_thread_of_warp(u32 v, u32) { return v; }
+INLINE u32 funnel_right(u32 low, u32 high, u32 bits) { return ((u64)high << 32 | low) >> bits; }
 INLINE void await_previous_kernel() {}
 
 // A GPU faults on a misaligned access, so this does too.

@@ -14,7 +14,7 @@ INLINE bool lent_to_nic(const Link& link, u32 buffer) { return link.lent >> NIC_
 // A barrier must follow.
 INLINE void lend_to_nics(const Args& a, const Channel& c) {
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+  for (u32 i = thread_index(); i < c.code->partners; i += thread_count()) {
     const Partner partner = c.partners()[i];
     Link& link = links(a)[partner.link];
     if (!(link.flags & NIC)) continue;
@@ -30,7 +30,7 @@ INLINE void lend_to_nics(const Args& a, const Channel& c) {
 // a failure, once their queue pairs are gone. Every thread learns which.
 INLINE bool recall_from_nics(const Args& a, const Channel& c, bool ok) {
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < c.code->partners; i += blockDim.x) {
+  for (u32 i = thread_index(); i < c.code->partners; i += thread_count()) {
     const Link& link = links(a)[c.partners()[i].link];
     for (Patience patience{a.status}; link.lent >> NIC_SHIFT;) {
       u64 returned = load_acquire(&link.out->returned);

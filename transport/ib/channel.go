@@ -16,6 +16,7 @@ import (
 	"github.com/goccl/goccl/internal/hostmem"
 	"github.com/goccl/goccl/internal/verbs"
 	"github.com/goccl/goccl/transport"
+	"github.com/goccl/goccl/transport/internal/bell"
 )
 
 // header is a note without its body.
@@ -105,7 +106,7 @@ type channel struct {
 	notesIn, notesOut []note
 
 	standby *standby
-	bell    *bell
+	bell    *bell.Bell
 	life    context.Context
 	end     context.CancelCauseFunc
 	tasks   sync.WaitGroup
@@ -191,7 +192,7 @@ func (c *channel) allocate(window int) (err error) {
 	notes := hostmem.As[note](c.control[2*probeBytes:])
 	c.probeIn, c.probeOut = c.control[:probeBytes], c.control[probeBytes:][:probeBytes]
 	c.notesIn, c.notesOut, c.detours = notes[:window], notes[window:], make([]detour, window)
-	c.bell, err = newBell()
+	c.bell, err = bell.New()
 	return err
 }
 
@@ -263,7 +264,7 @@ func (c *channel) reached(number uint64) (bool, error) {
 // sleep returns when something may have happened, or after limit; at once if ready.
 // It lets go of the lock meanwhile.
 func (c *channel) sleep(limit time.Duration, ready func() bool) {
-	c.bell.reset()
+	c.bell.Reset()
 	if c.rails != nil {
 		c.rails.arm()
 	}
@@ -274,7 +275,7 @@ func (c *channel) sleep(limit time.Duration, ready func() bool) {
 		limit = min(limit, watchEvery)
 	}
 	c.mu.Unlock()
-	c.bell.wait(limit)
+	c.bell.Wait(limit)
 	c.mu.Lock()
 	if !c.poll() && c.rails != nil {
 		c.rails.watch()
@@ -296,7 +297,7 @@ func (c *channel) close() error {
 	c.stop()
 	err := c.closeErr
 	if c.bell != nil {
-		err = errors.Join(err, c.bell.close())
+		err = errors.Join(err, c.bell.Close())
 	}
 	if c.control != nil {
 		err = errors.Join(err, hostmem.Unmap(c.control))

@@ -132,7 +132,7 @@ func (c *channel) equip(r *rail) (g greeting, err error) {
 		Probe: uint64(hostmem.Address(c.probeIn)), Notes: uint64(c.notesIn[0].address()), ControlKey: r.control.RemoteKey,
 		Inbox: uint64(c.in.start), InboxKey: r.in.RemoteKey,
 	}
-	return g, c.bell.watch(r.cq.FD())
+	return g, c.bell.Watch(r.cq.FD())
 }
 
 // probe is a queue pair on trial.

@@ -49,7 +49,7 @@ func (c *channel) retire() {
 	}
 	c.rails = nil
 	c.moves++
-	c.bell.ring()
+	c.bell.Ring()
 }
 
 // account is where one end stands once its rails are gone.
@@ -81,7 +81,7 @@ func (c *channel) move() (*rails, error) {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	defer c.bell.ring()
+	defer c.bell.Ring()
 	way := "tcp, which is slower"
 	if len(found) > 0 {
 		c.rails = newRails(found, len(c.notesIn), c.config.RDMA)

@@ -38,7 +38,7 @@ func (t *Transport) Device(ctx context.Context, p *transport.Pair, spec *transpo
 	if r.pinned, r.out, err = spec.StandIns(); err != nil {
 		return nil, err
 	}
-	link := &transport.DeviceLink{Flags: gpu.NIC, Wake: r.wake}
+	link := &transport.DeviceLink{Flags: gpu.NIC, Wake: func(int) { r.wake() }}
 	if err := link.PinInboxes(spec, r.pinned, r.out); err != nil {
 		return nil, errors.Join(err, link.Close())
 	}
@@ -74,7 +74,7 @@ func (t *Transport) Device(ctx context.Context, p *transport.Pair, spec *transpo
 
 func (r *relay) wake() {
 	if r.woken.Store(true); r.asleep.Load() {
-		r.bell.ring()
+		r.bell.Ring()
 	}
 }
 

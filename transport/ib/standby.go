@@ -105,7 +105,7 @@ func (s *standby) read() error {
 			c.mu.Lock()
 			c.accept(&h[0], frame[headerBytes:])
 			c.mu.Unlock()
-			c.bell.ring()
+			c.bell.Ring()
 		default:
 			return fmt.Errorf("an unexpected frame of kind %d", kind)
 		}
@@ -124,7 +124,7 @@ func (s *standby) carry() error {
 			c.shipped++
 		}
 		c.mu.Unlock()
-		if c.bell.ring(); waiting {
+		if c.bell.Ring(); waiting {
 			s.write(frameNote, hostmem.AsBytes(h[:]), c.out[h[0].at:][:h[0].size])
 			continue
 		}

@@ -54,14 +54,11 @@ type hostLink struct {
 
 // Host implements transport.Transport.
 func (Transport) Host(ctx context.Context, p *transport.Pair, slotBytes int) (transport.Link, error) {
-	streams, err := connect(ctx, p, 1)
+	wires, err := connect(ctx, p, 1)
 	if err != nil {
 		return nil, err
 	}
-	l := new(hostLink)
-	if l.wire, err = streams[0].detach(); err != nil {
-		return nil, err
-	}
+	l := &hostLink{wire: wires[0]}
 	stride := headroom + slotBytes
 	if l.mem, err = hostmem.Private((plan.Depth + 2) * stride); err != nil {
 		return nil, errors.Join(err, l.wire.close())

@@ -3,8 +3,7 @@ package tcp
 import (
 	"context"
 	"errors"
-	"runtime"
-	"sync"
+	"math/bits"
 	"sync/atomic"
 	"time"
 
@@ -13,23 +12,47 @@ import (
 	"github.com/goccl/goccl/transport/internal/mirror"
 )
 
-const (
-	// A strand has a reader and a writer. The machine's memory limits more than mostFeeders.
-	coresPerStrand, mostFeeders = 2, 8
-	// asideBytes is the batch that takes longer to write than to hand to another goroutine.
-	asideBytes = 32 << 10
-)
+// The machine's memory limits more than mostPumps for a rank.
+const mostPumps = 8
 
-// A relay mirrors a kernel's writes to the peer. One goroutine watches all lanes.
+// errGoodbye ends a flow that has sent or received its last frame.
+var errGoodbye = errors.New("goodbye")
+
+// A relay mirrors a kernel's writes to the peer. Its lanes are dealt to wires, so that several
+// cores can copy for one link, and each wire has a sender and a receiver.
 type relay struct {
-	strands []*strand
-	spec    *transport.DeviceSpec
-	pair    *transport.Pair
-	wake    chan struct{}
-	closing chan struct{}
-	tasks   sync.WaitGroup
-	// peerLeft excuses the writers: a peer that has finished needs no credit.
+	spec      *transport.DeviceSpec
+	pair      *transport.Pair
+	senders   []*sender
+	receivers []*receiver
+	pumps     []*pump       // one use for each flow
+	ended     chan struct{} // gets a token from each flow
+	closing   atomic.Bool
+	// peerLeft excuses the senders: a peer that has finished needs no credit.
 	peerLeft atomic.Bool
+}
+
+// A flow is one direction of a wire. Only its pump touches it.
+type flow struct {
+	relay *relay
+	wire  wire
+	pump  *pump
+	ended bool
+}
+
+func (f *flow) endOn(err error) {
+	if err == nil {
+		return
+	}
+	r := f.relay
+	if f.ended = true; errors.Is(err, errGoodbye) || r.closing.Load() || r.peerLeft.Load() {
+		r.ended <- struct{}{}
+		return
+	}
+	go func() { // the pump's other links do not wait for this
+		r.spec.Broken(r.pair.Peer, err)
+		r.ended <- struct{}{}
+	}()
 }
 
 // Device implements transport.Transport.
@@ -38,112 +61,88 @@ func (Transport) Device(ctx context.Context, p *transport.Pair, spec *transport.
 	if spec.Gated {
 		most = 1
 	}
-	pair.Feeders = min(most, mostFeeders, runtime.GOMAXPROCS(0)/coresPerStrand)
-	streams, err := connect(ctx, &pair, most)
+	pair.Feeders = min(most, pumpCount(p))
+	wires, err := connect(ctx, &pair, most)
 	if err != nil {
 		return nil, err
 	}
-	r := &relay{spec: spec, pair: p, wake: make(chan struct{}, 1), closing: make(chan struct{})}
-	link := &transport.DeviceLink{Wake: r.wakeUp}
+	r := &relay{spec: spec, pair: p, ended: make(chan struct{}, 2*len(wires))}
+	link := &transport.DeviceLink{Wake: r.wake}
 	in, out, err := spec.StandIns()
 	if err == nil {
 		err = link.PinInboxes(spec, in, out)
 	}
-	for _, conn := range streams {
-		link.OnClose(conn.Close)
+	for _, w := range wires {
+		link.OnClose(w.close)
+	}
+	if link.OnClose(r.leavePumps); err == nil {
+		err = r.start(wires, in, out)
 	}
 	if err != nil {
 		return nil, errors.Join(err, link.Close())
 	}
-	scanner := mirror.NewScanner(spec.Geometry, out)
-	for i, conn := range streams {
-		s := &strand{
-			conn: conn, geometry: spec.Geometry, in: in, out: out, scanner: scanner.Share(i, len(streams)),
-			frames: make([]byte, 0, frameBytes*(mirror.Window(spec.Geometry)+1)),
-		}
-		s.eager = i == 0 && pair.Feeders > 1 // short messages take the first lane
-		r.strands = append(r.strands, s)
-		r.tasks.Go(func() { r.report(s.read(&r.peerLeft)) })
-	}
-	r.tasks.Go(func() { r.report(r.write()) })
-	link.OnClose(r.close)
+	link.OnClose(r.finish)
 	return link, nil
 }
 
-func (r *relay) wakeUp() {
-	select {
-	case r.wake <- struct{}{}:
-	default:
+// pumpCount is a power of two, among which lanes divide evenly.
+func pumpCount(p *transport.Pair) int {
+	return 1 << (bits.Len(uint(max(1, min(mostPumps, p.Cores, p.Threads)))) - 1)
+}
+
+func (r *relay) start(wires []wire, in, out []byte) error {
+	g, count := r.spec.Geometry, pumpCount(r.pair)
+	// The caller polls too.
+	crowd := spin.Crowd{Threads: count >= r.pair.Cores, Goroutines: count >= r.pair.Threads}
+	scanner := mirror.NewScanner(g, out)
+	for i, w := range wires {
+		// Neighbouring peers, neighbouring wires and the two directions get different pumps.
+		for _, shift := range []int{0, count / 2} {
+			p, err := usePump(pumpKey{r.pair.Rank, (r.pair.Peer + i + shift) % count}, crowd)
+			if err != nil {
+				return err
+			}
+			r.pumps = append(r.pumps, p)
+		}
+		s, t := newSender(g, out, scanner.Share(i, len(wires))), newReceiver(g, in)
+		s.flow, t.flow = flow{relay: r, wire: w, pump: r.pumps[2*i]}, flow{relay: r, wire: w, pump: r.pumps[2*i+1]}
+		r.senders, r.receivers = append(r.senders, s), append(r.receivers, t)
+		s.pump.addSender(s)
+		if err := t.pump.addReceiver(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *relay) wake(lanes int) {
+	for i, s := range r.senders[:min(lanes, len(r.senders))] {
+		s.wakes.Add(1)
+		s.pump.wake()
+		r.receivers[i].pump.wake()
 	}
 }
 
-func (r *relay) closed() bool {
-	select {
-	case <-r.closing:
-		return true
-	default:
-		return false
-	}
-}
-
-func (r *relay) report(err error) {
-	if err != nil && !r.closed() && !r.peerLeft.Load() {
-		r.spec.Broken(r.pair.Peer, err)
-	}
-}
-
-// close says goodbye, and waits until the peer has read it. Closing a socket that has
+// finish says goodbye, and waits until the peer has read it. Closing a socket that has
 // unread credit would reset it, and lose the end of our last message.
-func (r *relay) close() (err error) {
-	close(r.closing)
-	for _, s := range r.strands {
-		err = errors.Join(err, s.conn.SetDeadline(time.Now().Add(r.pair.Linger())))
+func (r *relay) finish() error {
+	r.closing.Store(true)
+	r.wake(len(r.senders))
+	limit := time.After(r.pair.Linger())
+	for range cap(r.ended) {
+		select {
+		case <-r.ended:
+		case <-limit:
+			return nil
+		}
 	}
-	r.tasks.Wait()
-	return err
+	return nil
 }
 
-func (r *relay) write() error {
-	var aside sync.WaitGroup
-	defer aside.Wait()
-	for idle := (spin.Backoff{}); !r.closed(); {
-		// Read before the scan: what was written until then is shipped.
-		busy, moved := r.spec.Busy(), false
-		for _, s := range r.strands {
-			if s.writing.Load() {
-				busy = true
-				continue
-			}
-			if err := s.gather(); err != nil {
-				return err
-			}
-			if moved = moved || len(s.batch) > 0; s.bytes >= asideBytes && len(r.strands) > 1 {
-				s.writing.Store(true)
-				aside.Go(func() {
-					r.report(s.write())
-					s.writing.Store(false)
-				})
-			} else if err := s.write(); err != nil {
-				return err
-			}
-		}
-		switch {
-		case moved:
-		case busy:
-			idle.Pause()
-			continue
-		default:
-			select {
-			case <-r.wake:
-			case <-r.closing:
-			}
-		}
-		idle = spin.Backoff{}
-	}
-	aside.Wait()
-	var err error
-	for _, s := range r.strands {
-		err = errors.Join(err, s.sayGoodbye())
+func (r *relay) leavePumps() (err error) {
+	for _, p := range r.pumps {
+		p.drop(r)
+		err = errors.Join(err, p.release())
 	}
 	return err
 }

@@ -4,7 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
-	"net"
+	"sync"
 	"time"
 	"unsafe"
 
@@ -13,41 +13,16 @@ import (
 
 // A wire is a stream that its owner polls. Send and receive move what they can of head
 // and then body, and return how much. Bytes that send did not take must be offered again.
+// One goroutine may send while another receives.
 type wire interface {
 	send(head, body []byte) (int, error)
 	receive(head, body []byte) (int, error)
 	// sleep returns when a chosen direction may have become ready, or after limit.
 	sleep(in, out bool, limit time.Duration)
+	sockets() []int
+	// closeWrite shows the peer an end of file. Any send then fails.
+	closeWrite()
 	close() error
-}
-
-// detach turns the stream into a wire, and closes it. The wire has duplicates of the
-// sockets, or every packet would also wake Go's poller.
-func (s *stream) detach() (wire, error) {
-	defer s.Close()
-	w := &plainWire{in: s.in, out: s.out}
-	err := s.each(func(conn *net.TCPConn) error {
-		raw, err := conn.SyscallConn()
-		if err != nil {
-			return err
-		}
-		var fd int
-		var dupErr error
-		err = raw.Control(func(old uintptr) { fd, dupErr = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) })
-		if err = errors.Join(err, dupErr); err == nil {
-			w.fds = append(w.fds, fd)
-		}
-		return err
-	})
-	if err != nil {
-		return nil, errors.Join(err, w.close())
-	}
-	if s.secured == nil {
-		return w, nil
-	}
-	sealed := &sealedWire{plainWire: w, secured: s.secured}
-	s.under.carrier = sealed
-	return sealed, nil
 }
 
 type plainWire struct {
@@ -110,6 +85,14 @@ func (w *plainWire) sleep(in, out bool, limit time.Duration) {
 	_, _ = unix.Ppoll(fds[:], &timeout, nil) // every outcome means: look again
 }
 
+func (w *plainWire) sockets() []int { return w.fds }
+
+func (w *plainWire) closeWrite() {
+	for _, fd := range w.fds {
+		_ = unix.Shutdown(fd, unix.SHUT_WR) // it fails only if the peer has closed already
+	}
+}
+
 func (w *plainWire) close() (err error) {
 	for _, fd := range w.fds {
 		err = errors.Join(err, unix.Close(fd))
@@ -123,7 +106,8 @@ type sealedWire struct {
 	*plainWire
 	secured *tls.Conn
 
-	records []byte // of which the first `written` have left
+	mu      sync.Mutex // guards records, to which a read adds if it sends an alert
+	records []byte     // of which the first `written` have left
 	written int
 	sealed  int  // the bytes in records, which count as sent once all has left
 	starved bool // secured holds nothing that can be read
@@ -148,6 +132,8 @@ func (w *sealedWire) Read(b []byte) (int, error) {
 }
 
 func (w *sealedWire) Write(b []byte) (int, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	w.records = append(w.records, b...)
 	return len(b), nil
 }
@@ -163,15 +149,26 @@ func (w *sealedWire) send(head, body []byte) (sent int, _ error) {
 				w.sealed += len(part)
 			}
 		}
-		n, err := w.plainWire.send(nil, w.records[w.written:])
-		if w.written += n; w.written < len(w.records) {
+		if all, err := w.flush(); !all {
 			return sent, err
 		}
 		sent += w.sealed
 		head, body = skip(head, body, w.sealed)
-		w.records, w.written, w.sealed = w.records[:0], 0, 0
+		w.sealed = 0
 	}
 	return sent, nil
+}
+
+// flush reports whether all records have left.
+func (w *sealedWire) flush() (bool, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	n, err := w.plainWire.send(nil, w.records[w.written:])
+	if w.written += n; w.written < len(w.records) {
+		return false, err
+	}
+	w.records, w.written = w.records[:0], 0
+	return true, nil
 }
 
 func (w *sealedWire) receive(head, body []byte) (received int, _ error) {

@@ -2,13 +2,13 @@
 package main
 
 import (
-	"bytes"
-	"compress/gzip"
 	"errors"
 	"fmt"
 	"log"
 	"os"
 	"os/exec"
+
+	"github.com/klauspost/compress/zstd"
 
 	"github.com/goccl/goccl/kernels/gpu"
 )
@@ -27,7 +27,7 @@ func generate() error {
 	// A fused multiply-add would round differently from the host kernels.
 	args := []string{
 		"-fatbin", "-std=c++17", "-O3", "-fmad=false", "--threads=0", "-Wno-deprecated-gpu-targets",
-		"-Xfatbin=-compress-all", "-gencode=arch=compute_90,code=compute_90", "-o", "kernels.fatbin", "allreduce.cu",
+		"--no-compress", "-gencode=arch=compute_90,code=compute_90", "-o", "kernels.fatbin", "allreduce.cu",
 	}
 	for _, sm := range architectures {
 		args = append(args, fmt.Sprintf("-gencode=arch=compute_%d,code=sm_%[1]d", sm))
@@ -41,17 +41,16 @@ func generate() error {
 	if err != nil {
 		return err
 	}
-	// nvcc's own stronger compression would need a newer driver.
-	var packed bytes.Buffer
-	writer := gzip.NewWriter(&packed)
-	_, err = writer.Write(image)
-	if err = errors.Join(err, writer.Close()); err != nil {
+	// The kernels differ little, which nvcc's own compression does not exploit.
+	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedBestCompression))
+	if err != nil {
 		return err
 	}
-	stamp, err := gpu.Stamp(packed.Bytes())
+	packed := encoder.EncodeAll(image, nil)
+	stamp, err := gpu.Stamp(packed)
 	if err != nil {
 		return err
 	}
 	return errors.Join(os.Remove("kernels.fatbin"),
-		os.WriteFile("kernels.fatbin.gz", packed.Bytes(), 0o644), os.WriteFile("kernels.stamp", []byte(stamp), 0o644))
+		os.WriteFile("kernels.fatbin.zst", packed, 0o644), os.WriteFile("kernels.stamp", []byte(stamp), 0o644))
 }

@@ -1,0 +1,45 @@
+package comm_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+// Each group is short calls of one collective, with one type, op and root.
+var groupsOfAKind = scenario("groups of a kind", func(r *rank) error {
+	const most, longest = 12, 48 << 10
+	agreed, own := r.randoms()
+	return r.with(most*roomFor(2*longest), func(w *workspace) error {
+		for i := range 2 * len(collectives) {
+			name := collectives[i/2]
+			if name == "Send" || strings.HasSuffix(name, "V") {
+				continue
+			}
+			first := newSample(agreed, name, r.Size(), longest, false)
+			samples := []sample{evenSample(name, r.Size(), first.root, 1, first.seed)}
+			for range 1 + agreed.IntN(most-1) {
+				samples = append(samples, newSample(agreed, name, r.Size(), longest/8, false))
+			}
+			for j := range samples {
+				samples[j].dataType, samples[j].op, samples[j].root = first.dataType, first.op, first.root
+			}
+			before := r.Calls()
+			if err := r.try(w, own, agreed.IntN(4), samples...); err != nil {
+				return err
+			}
+			if passes := r.Calls() - before; passes != 1 && i > 0 { // the first also starts the GPU
+				return fmt.Errorf("%d %ss took %d passes", len(samples), name, passes)
+			}
+		}
+		return nil
+	})
+})
+
+func TestShortDeviceCallsOfAKindFuse(t *testing.T) {
+	asGoroutines(t, spread(groupsOfAKind, true, 3, "p2p", "shm", "tcp")...)
+	asGoroutines(t, job{Scenario: groupsOfAKind, Ranks: 6, Device: true, Env: settings{"NCCL_PROTO": "Simple"}})
+	for _, mps := range []string{"GOCCL_TEST_MPS=0", "GOCCL_TEST_MPS=1"} {
+		asProcesses(t, 2, []string{mps}, job{Scenario: groupsOfAKind, Ranks: 2, Device: true, Env: settings{"NCCL_PROTO": "Simple"}})
+	}
+}
