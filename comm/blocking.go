@@ -85,8 +85,9 @@ func (c *Comm) Barrier(ctx context.Context) error { return c.do(ctx, &Call{kind:
 // refuses them if one writes what another reads or writes.
 //
 // Its sends and receives go first, side by side, so that no order of them
-// deadlocks. Its collectives follow in order; small AllReduces of one type and
-// op that follow each other become one, so all ranks must group them alike.
+// deadlocks. Its collectives follow in order; short ones that are alike and
+// follow each other become one, so all ranks must group them alike. On the host
+// that holds only for AllReduces.
 //
 // On a GPU, sends to several peers may have to take turns, and so may receives:
 // where there are more than thread blocks, or processes share the GPU without

@@ -135,19 +135,27 @@ func (c *Comm) run(ctx context.Context, s side, b *batch) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	// Ranks have different transfers, so these must not part collectives that can go as one.
+	kept := 0
 	for i := range b.calls {
-		if k := &b.calls[i]; k.kind == kindRecv || k.kind == kindSend && k.rank != c.rank {
+		switch k := &b.calls[i]; {
+		case k.kind == kindRecv || k.kind == kindSend && k.rank != c.rank:
 			s.transfer(k.rank, &k.dst, &k.src, &b.sigs[i])
+		case k.kind != kindSend:
+			if kept < i {
+				b.calls[kept], b.sigs[kept] = *k, b.sigs[i]
+			}
+			kept++
 		}
 	}
 	err := s.flush(ctx)
+	clear(b.calls[kept:])
+	b.calls, b.sigs = b.calls[:kept], b.sigs[:kept]
 	for i := 0; i < len(b.calls) && err == nil; {
 		k, sig, n := &b.calls[i], &b.sigs[i], 1
-		switch {
-		case k.kind.twoSided():
-		case k.kind == kindAllToAllV:
+		if k.kind == kindAllToAllV {
 			err = c.exchange(ctx, s, k, sig)
-		default:
+		} else {
 			if !b.series {
 				n = c.fuse(b.sigs[i:], s.fusionBytes())
 			}

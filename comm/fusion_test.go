@@ -2,8 +2,11 @@ package comm_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/goccl/goccl/comm"
 )
 
 // Each group is short calls of one collective, with one type, op and root.
@@ -42,4 +45,23 @@ func TestShortDeviceCallsOfAKindFuse(t *testing.T) {
 	for _, mps := range []string{"GOCCL_TEST_MPS=0", "GOCCL_TEST_MPS=1"} {
 		asProcesses(t, 2, []string{mps}, job{Scenario: groupsOfAKind, Ranks: 2, Device: true, Env: settings{"NCCL_PROTO": "Simple"}})
 	}
+}
+
+var transferAmongCollectives = scenario("a transfer among collectives", func(r *rank) error {
+	return r.with(callRoom, func(w *workspace) error {
+		samples, calls := r.fusable(w.ordinary, 2)
+		token := w.ordinary.buffer(callRoom-8, 1, comm.TypeInt32)
+		if r.Rank() == 0 {
+			calls = slices.Insert(calls, 1, comm.Send(token, 1))
+		} else {
+			calls = slices.Insert(calls, 0, comm.Recv(token, 0))
+		}
+		return r.verify(func() error { return r.Group(r.ctx, calls...) }, samples...)
+	})
+})
+
+func TestRanksMayPutTransfersAnywhereInAGroup(t *testing.T) {
+	eachMemory(t, func(t *testing.T, device bool) {
+		asGoroutines(t, job{Scenario: transferAmongCollectives, Ranks: 2, Device: device})
+	})
 }

@@ -225,7 +225,7 @@ func (c *Comm) start(forHost *planner.Job) {
 		return &transport.Pair{
 			Rank: c.rank, Peer: peer, SameHost: other.Host == self.Host, SameProcess: other.Process == self.Process,
 			Addrs: c.plane.Addrs(), Sockets: c.config.Sockets, Post: c.plane, Topic: topic, Forsaken: c.forsaken.Load,
-			Cores: int(math.Round(1 / c.job.Crowding(c.rank))), Threads: runtime.GOMAXPROCS(0) / neighbours,
+			Owner: c.plane.JobRank(c.rank), Cores: int(math.Round(1 / c.job.Crowding(c.rank))), Threads: runtime.GOMAXPROCS(0) / neighbours,
 		}
 	}
 	c.host.start(c, forHost)

@@ -8,7 +8,8 @@ const waveSteps = 16
 // Waves returns, for each step, the end of its wave. A wave is a lone step, or
 // neighbours that each copy another block to one place, and that either send to
 // different peers or receive from different peers. A runner may wait for all that a
-// wave needs, do its steps side by side, and then signal once. [Verify] allows for that.
+// wave needs, do its steps side by side, and then signal once. [Verify] proves
+// that such waits do not deadlock.
 func (c Channel) Waves() []int {
 	ends := make([]int, len(c))
 	for first := 0; first < len(c); {

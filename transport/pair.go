@@ -25,6 +25,8 @@ type Pair struct {
 	Addrs []netip.Addr
 	// Sockets is what this end asks of TCP. The end that asks for more prevails.
 	Sockets config.Sockets
+	// Owner is our rank in the whole job, whose links share goroutines.
+	Owner int
 	// Cores and Threads are this rank's shares of the machine's cores and of GOMAXPROCS.
 	Cores, Threads int
 	// Feeders is how many sockets this end can feed side by side, if more than one.

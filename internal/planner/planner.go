@@ -148,7 +148,7 @@ func (p *Planner) Everyday() (options []*Option) {
 	return options
 }
 
-// FusionBytes returns the scratch for packing a group's small AllReduces.
+// FusionBytes returns the scratch for packing a group's short calls.
 func (p *Planner) FusionBytes() int { return p.model.fusionBytes }
 
 // Choose returns the cheapest way to run a call. It allocates only the first

@@ -22,7 +22,7 @@ INLINE uint4 following(uint4 own, uint4 later) {
 }
 
 // copy_bytes writes to to(0) ... to(count - 1), which lie alike against a 16-byte
-// boundary. It reads each byte of its source once, and none beside it.
+// boundary. It reads nothing beside its source.
 template <class To> INLINE void copy_bytes(const Crew& crew, const char* from, To to, u32 count, u64 bytes) {
   constexpr int U = 4;
   u32 head = (0 - (u64)to(0)) % 16;

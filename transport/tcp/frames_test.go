@@ -61,7 +61,7 @@ func TestMessagesSurviveAnyCutOfTheStream(t *testing.T) {
 			}
 		}
 	}
-	s, r, w := newSender(g, out, mirror.NewScanner(g, out)), newReceiver(g, in), new(trickle)
+	s, r, w := newSender(g, out, mirror.NewScanner(g, out)), &receiver{geometry: g, in: in}, new(trickle)
 	s.relay, s.wire, r.wire = &relay{spec: spec}, w, w
 	s.relay.closing.Store(true)
 	var sendErr, receiveErr error
@@ -69,7 +69,7 @@ func TestMessagesSurviveAnyCutOfTheStream(t *testing.T) {
 		_, _, sendErr = s.turn()
 	}
 	for receiveErr == nil {
-		_, receiveErr = r.turn()
+		_, receiveErr = r.turn(make([]byte, 100))
 	}
 	if !errors.Is(sendErr, errGoodbye) || !errors.Is(receiveErr, errGoodbye) || !bytes.Equal(in, want) {
 		t.Errorf("the ends stopped with %v and %v, and the inbox is right: %v", sendErr, receiveErr, bytes.Equal(in, want))
@@ -90,11 +90,11 @@ func FuzzRelayFrames(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		const guardBytes = 4096
 		memory := make([]byte, spec.PinnedBytes()+guardBytes)
-		r := newReceiver(spec.Geometry, memory[:spec.PinnedBytes()])
+		r := &receiver{geometry: spec.Geometry, in: memory[:spec.PinnedBytes()]}
 		r.wire = &trickle{data: data}
 		var err error
 		for err == nil {
-			_, err = r.turn()
+			_, err = r.turn(make([]byte, 100))
 		}
 		if errors.Is(err, errGoodbye) && !bytes.Contains(data, []byte{frameGoodbye, 0, 0, 0}) {
 			t.Error("a goodbye has come from nowhere")

@@ -32,9 +32,10 @@ type pump struct {
 	receivers map[int32]*receiver // by socket
 	ready     []*receiver
 	arrivals  [64]unix.EpollEvent
+	buffer    [heldBytes]byte // for the receiver whose turn it is
 }
 
-type pumpKey struct{ rank, index int }
+type pumpKey struct{ owner, index int }
 
 var (
 	pumpsMu sync.Mutex
@@ -156,7 +157,7 @@ func (p *pump) round() (moved, busy bool) {
 		}
 	}
 	p.ready = slices.DeleteFunc(p.ready, func(r *receiver) bool {
-		received, err := r.turn()
+		received, err := r.turn(p.buffer[:])
 		if errors.Is(err, errGoodbye) {
 			r.relay.peerLeft.Store(true)
 			r.wire.closeWrite()

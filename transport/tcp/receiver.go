@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/transport/internal/mirror"
@@ -15,7 +16,7 @@ type receiver struct {
 	geometry gpu.Geometry
 	in       []byte
 	lines    []byte // where a message in lines gathers
-	buffer   []byte // its length is that of an unfinished frame
+	begun    []byte // the start of a frame
 
 	// The frame whose payload is arriving, if open.
 	open    bool
@@ -24,20 +25,17 @@ type receiver struct {
 	missing []byte
 }
 
-func newReceiver(g gpu.Geometry, in []byte) *receiver {
-	return &receiver{geometry: g, in: in, lines: make([]byte, g.LineBytes), buffer: make([]byte, 0, heldBytes)}
-}
-
-// turn makes one read, which takes the rest of a payload straight to its slot.
-func (r *receiver) turn() (moved bool, _ error) {
-	n, readErr := r.wire.receive(r.missing, r.buffer[len(r.buffer):cap(r.buffer)])
+// turn makes one read, which takes the rest of a payload straight to its slot, and what follows to buffer.
+func (r *receiver) turn(buffer []byte) (moved bool, _ error) {
+	held := copy(buffer, r.begun)
+	n, readErr := r.wire.receive(r.missing, buffer[held:])
 	direct := min(n, len(r.missing))
 	r.missing = r.missing[direct:]
-	rest, err := r.apply(r.buffer[:len(r.buffer)+n-direct])
+	rest, err := r.apply(buffer[:held+n-direct])
 	if err != nil {
 		return true, err
 	}
-	r.buffer = append(r.buffer[:0], rest...)
+	r.begun = append(r.begun[:0], rest...)
 	return n > 0, readErr
 }
 
@@ -50,7 +48,7 @@ func (r *receiver) apply(data []byte) ([]byte, error) {
 		}
 		if r.open {
 			if r.write.Lines() {
-				mirror.StoreLines(r.slot, r.lines[:len(r.slot)])
+				mirror.StoreLines(r.slot, r.lines)
 			}
 			r.write.Apply(r.geometry, r.in)
 		}
@@ -70,7 +68,8 @@ func (r *receiver) apply(data []byte) ([]byte, error) {
 		}
 		r.slot, data = r.in[offset:][:bytes], data[frameBytes:]
 		if r.missing = r.slot; r.write.Lines() {
-			r.missing = r.lines[:bytes]
+			r.lines = slices.Grow(r.lines[:0], bytes)[:bytes]
+			r.missing = r.lines
 		}
 	}
 }

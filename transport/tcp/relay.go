@@ -98,13 +98,13 @@ func (r *relay) start(wires []wire, in, out []byte) error {
 	for i, w := range wires {
 		// Neighbouring peers, neighbouring wires and the two directions get different pumps.
 		for _, shift := range []int{0, count / 2} {
-			p, err := usePump(pumpKey{r.pair.Rank, (r.pair.Peer + i + shift) % count}, crowd)
+			p, err := usePump(pumpKey{r.pair.Owner, (r.pair.Peer + i + shift) % count}, crowd)
 			if err != nil {
 				return err
 			}
 			r.pumps = append(r.pumps, p)
 		}
-		s, t := newSender(g, out, scanner.Share(i, len(wires))), newReceiver(g, in)
+		s, t := newSender(g, out, scanner.Share(i, len(wires))), &receiver{geometry: g, in: in}
 		s.flow, t.flow = flow{relay: r, wire: w, pump: r.pumps[2*i]}, flow{relay: r, wire: w, pump: r.pumps[2*i+1]}
 		r.senders, r.receivers = append(r.senders, s), append(r.receivers, t)
 		s.pump.addSender(s)

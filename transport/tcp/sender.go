@@ -87,7 +87,7 @@ func (s *sender) add(w mirror.Write, offset, bytes int) {
 	for _, word := range [...]uint64{uint64(w.Kind)<<32 | uint64(w.Index), w.Value, w.Length} {
 		s.frames = binary.LittleEndian.AppendUint64(s.frames, word)
 	}
-	if data := s.out[offset:][:bytes]; bytes <= heldBytes && len(s.frames) <= heldBytes {
+	if data := s.out[offset:][:bytes]; len(s.frames)+bytes <= heldBytes {
 		s.frames = append(s.frames, data...)
 	} else if bytes > 0 {
 		s.payloads = append(s.payloads, payload{len(s.frames), data})
