@@ -20,7 +20,7 @@ func connect(ctx context.Context, p *transport.Pair, most int) ([]wire, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer bundle.Close() //nolint:errcheck // the wires have duplicates
+	defer bundle.Close() // the wires have duplicates
 	sockets := len(bundle.Conns)
 	var wires []wire
 	for i, count := 0, min(most, sockets); i < count && err == nil; i++ {
