@@ -21,9 +21,9 @@ type LinkRate struct {
 type Rates struct {
 	Step   float64 // what one step costs
 	Memory float64 // bytes read plus written
-	// Abreast is how many steps of a wave, if more than one, cost as much as one. See [Channel.Waves].
-	Abreast int
-	Link    func(peer int) LinkRate
+	// Waves says that a whole wave costs one Step. See [Channel.Waves].
+	Waves bool
+	Link  func(peer int) LinkRate
 	// Overlap says that the rank works in independent lanes, as a GPU does, and
 	// that its links are hardware of their own. Channels then run side by side,
 	// and one lane's steps and waits hide behind the others' transfers.
@@ -61,18 +61,14 @@ func (p *Plan) Price(r Rates, widen int) Cost {
 	wire, touched := map[direction]float64{}, 0.0
 	for _, channel := range p.Channels {
 		c.maxLag = max(c.maxLag, channel.MaxLag())
-		perRound, abreast := 0.0, 0
+		perRound, paid := 0.0, false
 		for i, end := range channel.Waves() {
 			s := &channel[i]
 			skipped := s.Kind == Lend && r.Link(s.Dsts[0].Peer).Mapped || s.Kind == Land && r.Link(s.Srcs[0].Peer).Mapped
-			if !skipped {
-				if abreast++; abreast == 1 {
-					perRound += r.Step
-				}
+			if !skipped && !paid {
+				perRound += r.Step
 			}
-			if abreast >= r.Abreast || end == i+1 {
-				abreast = 0
-			}
+			paid = (paid || !skipped) && r.Waves && end > i+1
 			s.eachOperand(func(o Operand, out, wide bool) {
 				width := 1.0
 				if wide {

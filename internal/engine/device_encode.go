@@ -41,10 +41,11 @@ func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 		outgoing uint8
 	}
 	messages := map[queue]uint8{}
+	first := 0 // of the wave
 	for index, end := range channel.Waves() {
 		s := channel[index]
 		steps = append(steps, gpu.Step{
-			Kind: uint32(s.Kind), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
+			Kind: uint16(s.Kind), Lag: uint32(s.Lag), FirstOperand: uint32(len(operands)),
 			Srcs: uint32(len(s.Srcs)), Dsts: uint32(len(s.Dsts)), Wide: uint32(s.Wide),
 			Partial: uint8(word(s.Partial)), Joins: uint8(word(s.Joins)), Wave: uint16(end - index),
 		})
@@ -62,20 +63,25 @@ func encodeChannel(channel plan.Channel, row func(peer int) int) []byte {
 			operands = append(operands, gpu.Operand{
 				Link: q.link, Block: uint32(o.Block), StepBlock: uint32(s.Block), Buffer: uint8(o.Buffer), Outgoing: q.outgoing, Ordinal: messages[q],
 			})
-			messages[q]++
+			if messages[q]++; o.Peer != plan.Local && i < len(s.Srcs) {
+				steps[first].Heeded = uint16(len(operands) - int(steps[first].FirstOperand))
+			}
+		}
+		if end == index+1 {
+			first = end
 		}
 	}
 	for i, o := range operands {
 		operands[i].PerRound = messages[queue{o.Link, o.Outgoing}]
 	}
-	first, end := merged(channel)
+	mergedFirst, mergedEnd := merged(channel)
 	var links []gpu.Partner
 	for _, p := range partners(channel) {
 		links = append(links, gpu.Partner{Link: uint32(row(p.peer)), Lends: mask(p.lends), Borrows: mask(p.borrows)})
 	}
 	head := []gpu.Program{{
 		Steps: uint32(len(steps)), Operands: uint32(len(operands)), Partners: uint32(len(links)),
-		MaxLag: uint32(channel.MaxLag()), MergedFirst: uint32(first), MergedEnd: uint32(end),
+		MaxLag: uint32(channel.MaxLag()), MergedFirst: uint32(mergedFirst), MergedEnd: uint32(mergedEnd),
 	}}
 	return slices.Concat(hostmem.AsBytes(head), hostmem.AsBytes(steps), hostmem.AsBytes(operands), hostmem.AsBytes(links))
 }

@@ -92,7 +92,8 @@ func TestOnlyLargeCallsExpose(t *testing.T) {
 				r := Request{Collective: kind, Count: 1024, Type: kernels.Float32, Op: kernels.Sum}
 				small := p.Choose(&r)
 				r.Count = 64 << 20
-				if large := p.Choose(&r); small.Expose || small.Lines != p.model.device || !large.Expose {
+				either := kind == plan.AllToAll && size > 2 // lines take its many steps one by one
+				if large := p.Choose(&r); small.Expose || small.Lines != p.model.device && !either || !large.Expose {
 					t.Errorf("%v on %d ranks: %+v and %+v", kind, size, small, large)
 				}
 			}

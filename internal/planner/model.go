@@ -176,6 +176,9 @@ func ForDevice(j *Job, gpus []GPU, w Wiring) *Planner {
 	gated, lanes := j.Gated(gpus), j.Lanes(gpus)
 	m := model{fabric: newFabric(j, w, true), scratch: deviceScratch, laneBytes: laneBytes, chunkBytes: deviceChunk}
 	m.gated, m.mappable, m.mappedShare = gated, !gated && j.mayMap(config.P2P), 1
+	if j.processes > len(j.Hosts) {
+		m.mappedShare = 0.5
+	}
 	m.fixed = deviceFixed
 	relayed := len(j.Hosts) > 1 && !j.rdma
 	if relayed || !j.Transports.Has(config.P2P) {
@@ -224,9 +227,7 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 	}
 	r := gpuRates(protocol, tenants)
 	r.Overlap = f.layout(rank).wired() && tenants == 1
-	if !gated {
-		r.Abreast = stepsAbreast[protocol]
-	}
+	r.Waves = protocol == bulk && !gated
 	r.Link = func(peer int) plan.LinkRate {
 		link, known := f.known(rank, peer)
 		expected := f.Expected(rank, peer, true)
@@ -244,8 +245,7 @@ func (f *fabric) deviceRates(gpus []GPU, tenants float64, gated bool, rank, prot
 				link.Bandwidth = min(link.Bandwidth, relayedLinesRate)
 			}
 		}
-		link.Mapped = expected == config.P2P && protocol == bulk && !gated &&
-			f.Members[rank].Process == f.Members[peer].Process && f.wiring.Distant(f.Job, rank, peer) == ""
+		link.Mapped = expected == config.P2P && protocol == bulk && !gated && f.wiring.Distant(f.Job, rank, peer) == ""
 		return framedLink(link, protocol, gated, tenants)
 	}
 	return r

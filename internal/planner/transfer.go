@@ -1,6 +1,8 @@
 package planner
 
 import (
+	"math/bits"
+
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
 )
@@ -13,7 +15,7 @@ const (
 	// So many bytes of a transfer justify one more lane.
 	transferLaneBytes, eagerLaneBytes = 64 << 10, 16 << 10
 	// transferSlotBytes is the shortest slot that is worth having more lanes for.
-	transferSlotBytes = 8 << 10
+	transferSlotBytes = 16 << 10
 	// transferChunkBytes is the shortest chunk that is cut so that both ends copy at once.
 	transferChunkBytes = 16 << 10
 )
@@ -27,7 +29,9 @@ func (m *model) transferOption() *Option {
 		o.Geometry = m.geometry(linkBytes, 1)
 		return o
 	}
-	lanes := max(1, min(m.maxChannels, linkBytes/gpu.Geometry{SlotBytes: transferSlotBytes}.LaneStride()))
+	// A power of two divides evenly among the blocks that a group leaves the link.
+	fitting := max(1, linkBytes/gpu.Geometry{SlotBytes: transferSlotBytes}.LaneStride())
+	lanes := max(1, min(m.maxChannels, 1<<(bits.Len(uint(fitting))-1)))
 	room := min(m.chunkBytes, (linkBytes/lanes-gpu.InboxBytes)/plan.Depth)
 	o.Geometry = gpu.Geometry{Lanes: lanes, SlotBytes: max(alignBytes, room&^(alignBytes-1))}
 	return o

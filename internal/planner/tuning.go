@@ -1,8 +1,6 @@
 package planner
 
 import (
-	"math"
-
 	"github.com/goccl/goccl/kernels/gpu"
 	"github.com/goccl/goccl/plan"
 )
@@ -38,8 +36,6 @@ const (
 var (
 	// deviceFixed is the seconds per call.
 	deviceFixed = [protocols]float64{bulk: 5 * us, lines: 3 * us}
-	// stepsAbreast is how much of a wave a kernel does at once.
-	stepsAbreast = [protocols]int{bulk: math.MaxInt, lines: 4}
 
 	memoryLink   = plan.LinkRate{Latency: 0.14 * us, Message: 0.015 * us, Bandwidth: 60 * gb}
 	loopbackLink = plan.LinkRate{Latency: 2 * us, Message: 2 * us, Bandwidth: 6 * gb}
@@ -58,7 +54,11 @@ func crowdedLink(link plan.LinkRate, crowding float64) plan.LinkRate {
 
 // gpuRates prices a rank that is one of a GPU's tenants.
 func gpuRates(protocol int, tenants float64) plan.Rates {
-	return plan.Rates{Step: [protocols]float64{bulk: 1.0 * us, lines: 0.4 * us}[protocol], Memory: 2500 * gb / tenants}
+	if protocol == lines { // their flags take room in memory too
+		return plan.Rates{Step: 0.4 * us, Memory: 1900 * gb / tenants}
+	}
+	// A step ends in a fence, which takes longer for each tenant that also makes them.
+	return plan.Rates{Step: (0.35 + float64(0.65*tenants)) * us, Memory: 2500 * gb / tenants}
 }
 
 // sameGPULink joins two tenants through the GPU's memory.

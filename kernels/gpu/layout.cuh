@@ -76,7 +76,8 @@ struct alignas(16) Operand {
 };
 
 struct alignas(16) Step {
-  u32 kind, lag, first_operand, srcs, dsts, wide;
+  u16 kind, heeded;
+  u32 lag, first_operand, srcs, dsts, wide;
   u8 partial, joins;
   u16 wave;
   u32 tickets;

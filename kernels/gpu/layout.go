@@ -153,10 +153,13 @@ type Program struct {
 
 // Step is a plan.Step. The kernel owns the blank field.
 type Step struct {
-	Kind, Lag, FirstOperand, Srcs, Dsts, Wide uint32
-	Partial, Joins                            uint8  // only bulk joins, and only floats of 16 bits
-	Wave                                      uint16 // the steps of its wave, from this one on
-	_                                         uint32
+	Kind uint16
+	// In lines, the first step of a wave that receives checks the headers of so many operands.
+	Heeded                              uint16
+	Lag, FirstOperand, Srcs, Dsts, Wide uint32
+	Partial, Joins                      uint8  // only bulk joins, and only floats of 16 bits
+	Wave                                uint16 // the steps of its wave, from this one on
+	_                                   uint32
 }
 
 // Operand is a plan.Operand whose peer is an index into Args.Links.

@@ -3,9 +3,9 @@
 // needs a fence.
 //
 // A round takes one chunk through all steps. Its operands are bound at once, a
-// thread each; then each thread takes 8 bytes through the steps on its own. So
-// a round may put no more than DEPTH messages on a link, it sends them even if
-// they are empty, and partial results must be as wide as elements.
+// thread each; then each thread takes 8 bytes through the steps. So a round may
+// put no more than DEPTH messages on a link, it sends them even if they are
+// empty, and partial results must be as wide as elements.
 #pragma once
 #include "bulk.cuh"
 #include "queue.cuh"
@@ -19,6 +19,7 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   const Operand operand = c.operands()[index];
   u64 start = ((u64)round * c.lanes + c.lane) * a.chunk_len;
   u32 bytes = clip(a, operand.step_block, start, a.chunk_len) * a.size;
+  signals(a)[index].at = nullptr;
   if (operand.link < 0) {
     ports()[index] = {(operand.buffer == INPUT ? a.src : a.dst) + (block_start(a, operand.block) + start) * a.size, 0, bytes};
     return true;
@@ -28,8 +29,7 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   Inbox* inbox = operand.outgoing ? link.out : link.in;
   Header* header = &inbox->headers[number % DEPTH];
   ports()[index] = {line_slot(a, inbox, number), line_flag(number), bytes};
-  signals(a)[index] = {&header->tag, stamp(call_tag(), number)};
-  if (!operand.outgoing) return true;
+  if (!operand.outgoing) return signals(a)[index] = {&header->tag, stamp(call_tag(), number)}, true;
   u32 credit = link.n.credit;
   if (!await_room(a, link, number, credit)) return false;
   if (operand.ordinal == 0) stored_link(a, operand.link).n.credit = credit;
@@ -48,6 +48,19 @@ INLINE void close_port(const Args& a, const Channel& c, u32 index, u32 round) {
   u32 number = message_number(link, operand, round);
   (operand.outgoing ? stored.sent : stored.received) = number;
   if (!operand.outgoing) store_relaxed(&link.out->credit, number);
+}
+
+// check_header waits for the header of a port's incoming message, if it has one. One thread
+// does that for all: across PCIe, loads of the same word take turns.
+INLINE bool check_header(const Args& a, const Channel& c, u32 index) {
+  const Signal due = signals(a)[index];
+  if (!due.at) return true;
+  const int& rank = links(a)[c.operands()[index].link].rank;
+  u64 tag;
+  for (Patience patience{a.status}; !stamped(tag = load_relaxed(due.at), due.value);) {
+    if (!patience.lasts_for(rank)) return report(a.status, ABORTED, rank);
+  }
+  return tag == due.value || report(a.status, MISMATCH, rank);
 }
 
 // These serve plain memory that is misaligned, or ends within the unit.
@@ -76,63 +89,54 @@ template <class T> INLINE void put(const Port port, u32 at, u64 v) {
   }
 }
 
-// IN_FLIGHT is how many sources a thread loads at a time.
-constexpr u32 IN_FLIGHT = 4;
+// Fetch is 8 bytes of a source on their way.
+template <class T> struct Fetch {
+  u64 low = 0, high = 0;
 
-// fetch loads 8 bytes of the ports first + k * stride, for each bit k of wanted. It
-// polls all the lines that are late at once, until they and their headers have come.
-template <class T> INLINE bool fetch(const Args& a, const Channel& c, u32 first, u32 stride, u32 wanted, u32 at, u64 (&data)[IN_FLIGHT]) {
-  for (Patience patience{a.status};;) {
-    u64 high[IN_FLIGHT] = {}, tag[IN_FLIGHT] = {};
-#pragma unroll
-    for (u32 k = 0; k < IN_FLIGHT; k++) {
-      if (!(wanted >> k & 1)) continue;
-      const Port port = ports()[first + k * stride];
-      if (port.flag) {
-        load_line(port.at + 2 * at, data[k], high[k]);
-        tag[k] = load_relaxed(signals(a)[first + k * stride].at);
-      } else {
-        data[k] = whole<T>(port, at) ? *(const u64*)(port.at + at) : load_ragged<T>(port.at + at, port.bytes - at);
-        wanted -= 1 << k;
-      }
+  INLINE void start(u32 index, u32 at) {
+    const Port port = ports()[index];
+    if (port.flag) {
+      load_line(port.at + 2 * at, low, high);
+    } else {
+      low = whole<T>(port, at) ? *(const u64*)(port.at + at) : load_ragged<T>(port.at + at, port.bytes - at);
     }
-    u32 late = 0;
-    bool foreign = false;
-#pragma unroll
-    for (u32 k = 0; k < IN_FLIGHT; k++) {
-      if (!(wanted >> k & 1)) continue;
-      const u32 index = first + k * stride, flag = ports()[index].flag;
-      const bool expected = tag[k] == signals(a)[index].value;
-      if (expected && data[k] >> 32 == flag && high[k] >> 32 == flag) {
-        data[k] = high[k] << 32 | (u32)data[k], wanted -= 1 << k;
-      } else if (!foreign) {
-        late = index, foreign = !expected && stamped(tag[k], flag);
-      }
-    }
-    if (!wanted) return true;
-    const int& rank = links(a)[c.operands()[late].link].rank;
-    if (foreign || !patience.lasts_for(rank)) return report(a.status, foreign ? MISMATCH : ABORTED, rank);
   }
-}
 
-INLINE u32 first_bits(u32 count) { return (1 << (count < IN_FLIGHT ? count : IN_FLIGHT)) - 1; }
+  // finish polls until the line has come, and leaves the data in low.
+  INLINE bool finish(const Args& a, const Channel& c, u32 index, u32 at) {
+    u32 flag = ports()[index].flag;
+    if (!flag) return true;
+    for (Patience patience{a.status}; low >> 32 != flag || high >> 32 != flag;) {
+      const int& rank = links(a)[c.operands()[index].link].rank;
+      if (!patience.lasts_for(rank)) return report(a.status, ABORTED, rank);
+      load_line(ports()[index].at + 2 * at, low, high);
+    }
+    low = high << 32 | (u32)low;
+    return true;
+  }
+};
 
-// reduce_unit takes 8 bytes through a step.
-template <class Op> INLINE bool reduce_unit(const Args& a, const Channel& c, const Step& step, u32 at) {
+// gather reduces 8 bytes of a step's sources, several of which are in flight at a time.
+template <class Op> INLINE bool gather(const Args& a, const Channel& c, const Step& step, u32 at, u64& result) {
   using T = typename Op::T;
   using A = typename Op::A;
-  constexpr int N = 8 / sizeof(T);
+  constexpr int N = 8 / sizeof(T), S = 4;
   constexpr bool SAME_WIDTH = sizeof(A) == sizeof(T);
   const Op op(a);
   Pack<A, N> acc = {};
 #pragma unroll 1
-  for (u32 s = 0; s < step.srcs; s += IN_FLIGHT) {
-    u64 data[IN_FLIGHT] = {};
-    if (!fetch<T>(a, c, step.first_operand + s, 1, first_bits(step.srcs - s), at, data)) return false;
+  for (u32 s = 0; s < step.srcs; s += S) {
+    Fetch<T> fetches[S];
 #pragma unroll
-    for (u32 k = 0; k < IN_FLIGHT; k++) {
+    for (int k = 0; k < S; k++) {
+      if (s + k < step.srcs) fetches[k].start(step.first_operand + s + k, at);
+    }
+#pragma unroll
+    for (int k = 0; k < S; k++) {
       if (s + k >= step.srcs) break;
-      auto in = bit_cast<Pack<T, N>>(data[k]);
+      Fetch<T> fetch = fetches[k];
+      if (!fetch.finish(a, c, step.first_operand + s + k, at)) return false;
+      auto in = bit_cast<Pack<T, N>>(fetch.low);
 #pragma unroll
       for (int e = 0; e < N; e++) {
         A value = op.widen(in.v[e]);
@@ -147,40 +151,42 @@ template <class Op> INLINE bool reduce_unit(const Args& a, const Channel& c, con
     out.v[e] = op.finish(acc.v[e]);
     if constexpr (SAME_WIDTH) out.v[e] = step.partial ? bit_cast<T>(acc.v[e]) : out.v[e];
   }
-#pragma unroll 1
-  for (u32 d = 0; d < step.dsts; d++) put<T>(ports()[step.first_operand + step.srcs + d], at, bit_cast<u64>(out));
+  result = bit_cast<u64>(out);
   return true;
 }
 
-// copy_unit takes 8 bytes through the first copies of a wave, which may differ in length.
-template <class T> INLINE bool copy_unit(const Args& a, const Channel& c, const Step& step, u32 at) {
-  u64 data[IN_FLIGHT] = {};
-  u32 wanted = 0;
-#pragma unroll
-  for (u32 k = 0; k < IN_FLIGHT; k++) wanted |= (k < step.wave && at < ports()[step.first_operand + 2 * k].bytes) << k;
-  if (!fetch<T>(a, c, step.first_operand, 2, wanted, at, data)) return false;
+template <class Op> INLINE bool run_step(const Args& a, const Channel& c, const Step& step) {
+  using T = typename Op::T;
+  const u32 first = step.first_operand, bytes = ports()[first].bytes;
 #pragma unroll 1
-  for (u32 dst = step.first_operand + 1; wanted; wanted >>= 1, dst += 2) {
-#pragma unroll 1
-    for (u32 d = 0; wanted & 1 && d < step.dsts; d++) put<T>(ports()[dst + d], at, data[0]);
-#pragma unroll
-    for (u32 k = 1; k < IN_FLIGHT; k++) data[k - 1] = data[k];
-  }
-  return true;
-}
-
-template <class Op> INLINE bool run_round(const Args& a, const Channel& c) {
-#pragma unroll 1
-  for (u32 s = 0; s < c.code->steps;) {
-    const Step step = c.steps()[s];
-    const u32 bytes = step.wave > 1 ? a.chunk_len * a.size : ports()[step.first_operand].bytes;
-#pragma unroll 1
-    for (u32 at = 8 * threadIdx.x; at < bytes; at += 8 * blockDim.x) {
-      if (!(reduces<Op>(a, step) ? reduce_unit<Op>(a, c, step, at) : copy_unit<typename Op::T>(a, c, step, at))) return false;
+  for (u32 at = 8 * threadIdx.x; at < bytes; at += 8 * blockDim.x) {
+    Fetch<T> fetch;
+    if (reduces<Op>(a, step)) {
+      if (!gather<Op>(a, c, step, at, fetch.low)) return false;
+    } else if (fetch.start(first, at), !fetch.finish(a, c, first, at)) {
+      return false;
     }
-    s += step.wave < IN_FLIGHT ? step.wave : IN_FLIGHT;
+#pragma unroll 1
+    for (u32 d = first + step.srcs; d < first + step.srcs + step.dsts; d++) put<T>(ports()[d], at, fetch.low);
   }
   return true;
+}
+
+// Every thread learns whether the round has succeeded.
+template <class Op> INLINE bool run_round(const Args& a, const Channel& c) {
+  bool ok = true;
+#pragma unroll 1
+  for (u32 s = 0; s < c.code->steps; s++) {
+    const Step step = c.steps()[s];
+    if (step.heeded) {
+      // The last threads are the likeliest to have had nothing to send.
+#pragma unroll 1
+      for (u32 o = blockDim.x - 1 - threadIdx.x; ok && o < step.heeded; o += blockDim.x) ok = check_header(a, c, step.first_operand + o);
+      if (__syncthreads_or(!ok)) return false;
+    }
+    ok = ok && run_step<Op>(a, c, step);
+  }
+  return !__syncthreads_or(!ok);
 }
 
 template <class Op> INLINE bool run_lines(const Args& a, const Channel& c) {
@@ -190,16 +196,7 @@ template <class Op> INLINE bool run_lines(const Args& a, const Channel& c) {
     bool ok = true;
 #pragma unroll 1
     for (u32 o = threadIdx.x; o < operands; o += blockDim.x) ok &= open_port(a, c, o, round);
-    if (__syncthreads_or(!ok)) return false;
-    ok = run_round<Op>(a, c);
-    // Nobody has read the headers of empty messages yet.
-#pragma unroll 1
-    for (u32 o = threadIdx.x; o < operands; o += blockDim.x) {
-      if (ok && ports()[o].bytes == 0 && ports()[o].flag && !c.operands()[o].outgoing) {
-        ok = await_header(a, links(a)[c.operands()[o].link], ports()[o].flag);
-      }
-    }
-    if (__syncthreads_or(!ok)) return false;
+    if (__syncthreads_or(!ok) || !run_round<Op>(a, c)) return false;
 #pragma unroll 1
     for (u32 o = threadIdx.x; o < operands; o += blockDim.x) close_port(a, c, o, round);
   }

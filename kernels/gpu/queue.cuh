@@ -38,8 +38,3 @@ INLINE bool await_tag(const Args& a, const Link& link, u32 number, u64& tag) {
   }
   return true;
 }
-
-INLINE bool await_header(const Args& a, const Link& link, u32 number) {
-  u64 tag;
-  return await_tag(a, link, number, tag) && (tag == stamp(call_tag(), number) || report(a.status, MISMATCH, link.rank));
-}

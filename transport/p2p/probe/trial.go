@@ -40,7 +40,7 @@ const (
 // copyProgram is the code of a plan that copies its input to its output.
 var copyProgram = slices.Concat(
 	hostmem.AsBytes([]gpu.Program{{Steps: 1, Operands: 2}}),
-	hostmem.AsBytes([]gpu.Step{{Kind: uint32(plan.Copy), Srcs: 1, Dsts: 1, Wave: 1}}),
+	hostmem.AsBytes([]gpu.Step{{Kind: uint16(plan.Copy), Srcs: 1, Dsts: 1, Wave: 1}}),
 	hostmem.AsBytes([]gpu.Operand{{Link: -1, Buffer: uint8(plan.Input)}, {Link: -1, Buffer: uint8(plan.Output), Outgoing: 1}}),
 )
 
