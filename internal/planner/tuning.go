@@ -58,7 +58,8 @@ func gpuRates(protocol int, tenants float64) plan.Rates {
 		return plan.Rates{Step: 0.4 * us, Memory: 1900 * gb / tenants}
 	}
 	// A step ends in a fence, which takes longer for each tenant that also makes them.
-	return plan.Rates{Step: (0.35 + float64(0.65*tenants)) * us, Memory: 2500 * gb / tenants}
+	// A rank with a GPU of its own is priced as one of two, the fewest that were measured.
+	return plan.Rates{Step: (0.35 + float64(0.65*max(2, tenants))) * us, Memory: 2500 * gb / tenants}
 }
 
 // sameGPULink joins two tenants through the GPU's memory.
