@@ -92,8 +92,8 @@ func TestOnlyLargeCallsExpose(t *testing.T) {
 				r := Request{Collective: kind, Count: 1024, Type: kernels.Float32, Op: kernels.Sum}
 				small := p.Choose(&r)
 				r.Count = 64 << 20
-				either := kind == plan.AllToAll && size > 2 // lines take its many steps one by one
-				if large := p.Choose(&r); small.Expose || small.Lines != p.model.device && !either || !large.Expose {
+				inLines := p.model.device && (kind != plan.AllToAll || size == 2) // bulk takes its many steps in two waves
+				if large := p.Choose(&r); small.Expose || small.Lines != inLines || !large.Expose {
 					t.Errorf("%v on %d ranks: %+v and %+v", kind, size, small, large)
 				}
 			}
