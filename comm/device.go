@@ -70,7 +70,7 @@ func (c *Comm) runOnDevice(ctx context.Context, b *batch, q *Queue) error {
 		}
 		empty = empty && b.sigs[i].Count == 0 && !k.kind.twoSided() && k.kind != kindAllToAllV
 	}
-	if g.planner == nil && c.size > 2 && !slices.ContainsFunc(b.calls, func(k Call) bool { return !k.kind.twoSided() }) {
+	if g.planner == nil && c.size > 2 && !empty && !slices.ContainsFunc(b.sigs, signature.joinsGPUs) {
 		return refuse("the ranks have yet to learn of each other's GPUs: before a Send or Recv of device memory, " +
 			"join with WithDevice on every rank, or call WarmUpDevice")
 	}
@@ -96,7 +96,7 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 		return err
 	}
 	if g.planner == nil {
-		if b, err = c.startDeviceFor(ctx, b); err != nil {
+		if err = c.startDeviceFor(ctx, b); err != nil {
 			return err
 		}
 	}
@@ -121,23 +121,33 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 }
 
 // startDeviceFor counts as a call, so that a rank that makes another is found out.
-// It has the place and the signature that it would have if the calls were made
-// one by one, and so returns those that are left of a batch that is not empty.
-func (c *Comm) startDeviceFor(ctx context.Context, b *batch) (*batch, error) {
+// It has the place and the signature of the first collective with elements, and so
+// does and removes the empty ones before that. But of two ranks, either may make
+// a transfer with the other in an earlier call, which knows of no collective.
+func (c *Comm) startDeviceFor(ctx context.Context, b *batch) error {
 	sig := signature{Kind: kindWarmUp, Device: true}
-	if !slices.ContainsFunc(b.calls, func(k Call) bool { return k.kind.twoSided() }) {
-		for ; b.sigs[0].Count == 0 && b.sigs[0].Kind != kindAllToAllV; b = (&batch{calls: b.calls[1:], sigs: b.sigs[1:]}) {
-			if err := c.gpu.collective(ctx, &b.calls[0], &b.sigs[0]); err != nil {
-				return nil, err
+	paired := c.size == 2 && slices.ContainsFunc(b.calls, func(k Call) bool { return k.kind.twoSided() && k.rank != c.rank })
+	if first := slices.IndexFunc(b.sigs, signature.joinsGPUs); first >= 0 && !paired {
+		sig = b.sigs[first]
+		kept := 0
+		for i := range first {
+			if b.calls[i].kind.twoSided() {
+				b.calls[kept], b.sigs[kept] = b.calls[i], b.sigs[i]
+				kept++
+			} else if err := c.gpu.collective(ctx, &b.calls[i], &b.sigs[i]); err != nil {
+				return err
 			}
 		}
-		sig = b.sigs[0]
+		b.calls, b.sigs = slices.Delete(b.calls, kept, first), slices.Delete(b.sigs, kept, first)
 	}
 	if _, err := c.begin(ctx, &sig); err != nil {
-		return nil, err
+		return err
 	}
-	return b, c.startDevice(ctx)
+	return c.startDevice(ctx)
 }
+
+// joinsGPUs reports whether all ranks make the call, and use their GPUs for it.
+func (s signature) joinsGPUs() bool { return s.Kind == kindAllToAllV || s.Kind != kindSend && s.Count > 0 }
 
 // failOnDevice is fail, and then takes the buffers back from all kernels.
 func (c *Comm) failOnDevice(ctx context.Context, err error) error {

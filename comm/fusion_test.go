@@ -1,6 +1,7 @@
 package comm_test
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -64,4 +65,30 @@ func TestRanksMayPutTransfersAnywhereInAGroup(t *testing.T) {
 	eachMemory(t, func(t *testing.T, device bool) {
 		asGoroutines(t, job{Scenario: transferAmongCollectives, Ranks: 2, Device: device})
 	})
+}
+
+// Rank 0 sends to the last rank but one, which may be itself. The last has no transfer.
+var transferInFirstGroup = scenario("a transfer in the first group", func(r *rank) error {
+	return r.with(callRoom, func(w *workspace) error {
+		samples, calls := r.fusable(w.ordinary, 2) // the first is empty
+		if r.Rank() == 0 {
+			calls = slices.Insert(calls, 0, comm.Send(w.ordinary.buffer(callRoom-8, 1, comm.TypeInt32), r.Size()-2))
+		}
+		if r.Rank() == r.Size()-2 {
+			calls = append(calls, comm.Recv(w.ordinary.buffer(callRoom-16, 1, comm.TypeInt32), 0))
+		}
+		if err := r.verify(func() error { return r.Group(r.ctx, calls...) }, samples...); err != nil {
+			return err
+		}
+		if difference := r.DifferenceFrom((r.Rank() + 1) % r.Size()); difference != "" {
+			return errors.New(difference)
+		}
+		return r.Barrier(r.ctx)
+	})
+})
+
+func TestSomeRanksMayHaveTransfersInTheFirstDeviceGroup(t *testing.T) {
+	asGoroutines(t,
+		job{Scenario: transferInFirstGroup, Ranks: 3, Device: true},
+		job{Scenario: transferInFirstGroup, Ranks: 2, Device: true})
 }
