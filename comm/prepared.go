@@ -24,6 +24,20 @@ func (s *signature) place() uint8 {
 
 var unsignedOfSize = [...]DataType{1: kernels.Uint8, 2: kernels.Uint16, 4: kernels.Uint32, 8: kernels.Uint64}
 
+// tagOf covers all that the ranks must agree on. Builds whose prices differ could
+// otherwise read one protocol's or shape's messages as another's.
+func tagOf(sig *signature, choice *planner.Choice) uint64 {
+	way := uint64(choice.Lanes) << 2
+	if choice.Lines {
+		way |= 1
+	}
+	if choice.Expose {
+		way |= 2
+	}
+	shape := mix(mix(mix(1, way), uint64(choice.Shape.BlockLen)), uint64(choice.Shape.ChunkLen))
+	return mix(mix(sig.hash(), choice.Option.ID), shape)
+}
+
 // choose plans a collective, whose bounds go into the memory of bounds.
 func choose(p *planner.Planner, sig *signature, counts []int, bounds *[]int) (planner.Choice, engine.Call) {
 	r := planner.Request{Collective: sig.Kind.collective(), Root: int(sig.Root), Count: int(sig.Count), Type: sig.Type, Op: sig.Op}
@@ -41,5 +55,5 @@ func choose(p *planner.Planner, sig *signature, counts []int, bounds *[]int) (pl
 		*bounds = r.Bounds
 	}
 	choice := p.Choose(&r)
-	return choice, engine.Call{Tag: mix(sig.hash(), choice.Option.ID), Type: r.Type, Op: r.Op, Shape: choice.Shape, Expose: choice.Expose}
+	return choice, engine.Call{Tag: tagOf(sig, &choice), Type: r.Type, Op: r.Op, Shape: choice.Shape, Expose: choice.Expose}
 }

@@ -33,7 +33,7 @@ func (cache *legCache) of(p *planner.Planner, sig *signature, toSelf bool) []leg
 		entry.sig = *sig
 		for i, bytes := range [...]int{1, max(1, sig.bytes())} {
 			choice := p.Transfer(bytes, 1)
-			call := engine.Call{Tag: sig.hash(), Type: kernels.Uint8, Op: Sum, Shape: choice.Shape, Expose: choice.Expose}
+			call := engine.Call{Tag: tagOf(sig, &choice), Type: kernels.Uint8, Op: Sum, Shape: choice.Shape, Expose: choice.Expose}
 			entry.legs[i] = leg{call, choice.Lanes, i == 0}
 		}
 	}

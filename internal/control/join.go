@@ -16,7 +16,7 @@ import (
 
 const (
 	// wireVersion changes whenever two builds could misunderstand each other.
-	wireVersion = 2
+	wireVersion = 3
 	// rendezvousName is the TLS server name of rank 0's rendezvous listener.
 	rendezvousName = "goccl-rendezvous"
 	// partingTime bounds the exchange that tells all ranks why a rendezvous failed.
