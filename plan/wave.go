@@ -9,7 +9,8 @@ const waveSteps = 16
 // neighbours that each copy another block to one place, and that either send to
 // different peers or receive from different peers. A runner may wait for all that a
 // wave needs, do its steps side by side, and then signal once. [Verify] proves
-// that such waits do not deadlock.
+// that such waits do not deadlock. In rounds it need not: a wave that receives sends
+// nothing, and credit returns after the round, so no peer can tell when it waits.
 func (c Channel) Waves() []int {
 	ends := make([]int, len(c))
 	for first := 0; first < len(c); {

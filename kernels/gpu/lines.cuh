@@ -19,7 +19,6 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   const Operand operand = c.operands()[index];
   u64 start = ((u64)round * c.lanes + c.lane) * a.chunk_len;
   u32 bytes = clip(a, operand.step_block, start, a.chunk_len) * a.size;
-  signals(a)[index].at = nullptr;
   if (operand.link < 0) {
     ports()[index] = {(operand.buffer == INPUT ? a.src : a.dst) + (block_start(a, operand.block) + start) * a.size, 0, bytes};
     return true;
@@ -29,7 +28,7 @@ INLINE bool open_port(const Args& a, const Channel& c, u32 index, u32 round) {
   Inbox* inbox = operand.outgoing ? link.out : link.in;
   Header* header = &inbox->headers[number % DEPTH];
   ports()[index] = {line_slot(a, inbox, number), line_flag(number), bytes};
-  if (!operand.outgoing) return signals(a)[index] = {&header->tag, stamp(call_tag(), number)}, true;
+  if (!operand.outgoing) return true;
   u32 credit = link.n.credit;
   if (!await_room(a, link, number, credit)) return false;
   if (operand.ordinal == 0) stored_link(a, operand.link).n.credit = credit;
@@ -53,14 +52,11 @@ INLINE void close_port(const Args& a, const Channel& c, u32 index, u32 round) {
 // check_header waits for the header of a port's incoming message, if it has one. One thread
 // does that for all: across PCIe, loads of the same word take turns.
 INLINE bool check_header(const Args& a, const Channel& c, u32 index) {
-  const Signal due = signals(a)[index];
-  if (!due.at) return true;
-  const int& rank = links(a)[c.operands()[index].link].rank;
+  const u32 flag = ports()[index].flag;
+  if (!flag) return true;
+  const Link& link = links(a)[c.operands()[index].link];
   u64 tag;
-  for (Patience patience{a.status}; !stamped(tag = load_relaxed(due.at), due.value);) {
-    if (!patience.lasts_for(rank)) return report(a.status, ABORTED, rank);
-  }
-  return tag == due.value || report(a.status, MISMATCH, rank);
+  return await_tag(a, link, flag, tag) && (tag == stamp(call_tag(), flag) || report(a.status, MISMATCH, link.rank));
 }
 
 // These serve plain memory that is misaligned, or ends within the unit.
