@@ -78,11 +78,20 @@ func (b *Backoff) Yield() time.Duration {
 	}
 	if b.Crowd.Threads && !b.Crowd.Goroutines || long {
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		if alone && time.Since(epoch)-now > hoggedAfter {
-			hoggedUntil.Store(int64(now + hoggedFor))
+		if alone {
+			noteYield(now)
 		}
 	}
 	return 0
+}
+
+// noteYield acts on who else has had a core that should be ours alone.
+func noteYield(start time.Duration) {
+	if took := time.Since(epoch) - start; took > hoggedAfter {
+		hoggedUntil.Store(int64(start + hoggedFor))
+	} else if processTurns.yielded(start, took) {
+		moveOn()
+	}
 }
 
 // Pause is a whole turn of a wait that nothing can wake.
