@@ -147,7 +147,9 @@ func (c *Comm) startDeviceFor(ctx context.Context, b *batch) error {
 }
 
 // joinsGPUs reports whether all ranks make the call, and use their GPUs for it.
-func (s signature) joinsGPUs() bool { return s.Kind == kindAllToAllV || s.Kind != kindSend && s.Count > 0 }
+func (s signature) joinsGPUs() bool {
+	return s.Kind == kindAllToAllV || s.Kind != kindSend && s.Count > 0
+}
 
 // failOnDevice is fail, and then takes the buffers back from all kernels.
 func (c *Comm) failOnDevice(ctx context.Context, err error) error {
