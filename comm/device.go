@@ -125,7 +125,7 @@ func (c *Comm) launchBatch(ctx context.Context, b *batch, q *Queue, empty bool) 
 // does and removes the empty ones before that. But of two ranks, either may make
 // a transfer with the other in an earlier call, which knows of no collective.
 func (c *Comm) startDeviceFor(ctx context.Context, b *batch) error {
-	sig := signature{Kind: kindWarmUp, Device: true}
+	sig := startByTransfer
 	paired := c.size == 2 && slices.ContainsFunc(b.calls, func(k Call) bool { return k.kind.twoSided() && k.rank != c.rank })
 	if first := slices.IndexFunc(b.sigs, signature.joinsGPUs); first >= 0 && !paired {
 		sig = b.sigs[first]

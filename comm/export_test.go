@@ -63,9 +63,3 @@ func (c *Comm) Difference(peer int) string {
 	difference, _ := c.compare(peer, 0)
 	return difference
 }
-
-// DifferenceFrom describes the first call on which a peer disagrees, as the watchdog would.
-func (c *Comm) DifferenceFrom(peer int) string {
-	difference, _ := c.compare(peer, 0)
-	return difference
-}

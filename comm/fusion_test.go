@@ -80,15 +80,33 @@ var transferInFirstGroup = scenario("a transfer in the first group", func(r *ran
 		if err := r.verify(func() error { return r.Group(r.ctx, calls...) }, samples...); err != nil {
 			return err
 		}
-		if difference := r.DifferenceFrom((r.Rank() + 1) % r.Size()); difference != "" {
+		if difference := r.Difference((r.Rank() + 1) % r.Size()); difference != "" {
 			return errors.New(difference)
 		}
 		return r.Barrier(r.ctx)
 	})
 })
 
+var shortSendBeforeFirstCollective = scenario("a short Send before the first collective", func(r *rank) error {
+	return r.with(callRoom, func(w *workspace) error {
+		samples, calls := r.fusable(w.ordinary, 2)
+		token := w.ordinary.buffer(callRoom-8, 1, comm.TypeInt32)
+		err := r.verify(func() error {
+			if r.Rank() == 0 {
+				return r.Group(r.ctx, comm.Send(token, 1), calls[1])
+			}
+			return errors.Join(r.Group(r.ctx, calls[1]), r.Recv(r.ctx, token, 0))
+		}, samples[1])
+		if difference := r.Difference(1 - r.Rank()); err == nil && difference != "" {
+			err = errors.New(difference)
+		}
+		return errors.Join(err, r.Barrier(r.ctx))
+	})
+})
+
 func TestSomeRanksMayHaveTransfersInTheFirstDeviceGroup(t *testing.T) {
 	asGoroutines(t,
 		job{Scenario: transferInFirstGroup, Ranks: 3, Device: true},
-		job{Scenario: transferInFirstGroup, Ranks: 2, Device: true})
+		job{Scenario: transferInFirstGroup, Ranks: 2, Device: true},
+		job{Scenario: shortSendBeforeFirstCollective, Ranks: 2, Device: true})
 }

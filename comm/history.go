@@ -99,7 +99,7 @@ func firstDifference(a, b record) (seq uint64, x, y signature, found bool) {
 			b.runs = b.runs[1:]
 		case seq > min(a.calls, b.calls):
 			return 0, x, y, false
-		case x != y:
+		case !x.agrees(y):
 			return seq, x, y, true
 		case len(b.runs) == 1 || len(a.runs) > 1 && a.runs[1].First < b.runs[1].First:
 			a.runs = a.runs[1:]

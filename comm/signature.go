@@ -18,7 +18,21 @@ type signature struct {
 	Device bool
 }
 
+// startByTransfer is the start on the GPUs of a rank that cannot tell which collective comes first.
+var startByTransfer = signature{Kind: kindSend, Device: true}
+
+// agrees reports whether two ranks may have these in the same place.
+func (s signature) agrees(other signature) bool {
+	if other == startByTransfer {
+		s, other = other, s
+	}
+	return s == other || s == startByTransfer && other.Device && other.joinsGPUs()
+}
+
 func (s signature) String() string {
+	if s == startByTransfer {
+		return "a first Send or Recv of device memory"
+	}
 	if s.Kind == kindBarrier || s.Kind == kindSplit || s.Kind == kindShrink {
 		return s.Kind.String()
 	}

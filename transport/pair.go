@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goccl/goccl/internal/config"
+	"github.com/goccl/goccl/internal/spin"
 )
 
 // Post delivers set-up messages between ranks, in order within a topic.
@@ -83,4 +84,9 @@ func (p *Pair) Swap[T any](ctx context.Context, ours T) (T, error) {
 		return ours, err
 	}
 	return p.hear[T](ctx)
+}
+
+// Crowd says whom a rank's relays share their cores with, if so many poll beside the caller.
+func (p *Pair) Crowd(pollers int) spin.Crowd {
+	return spin.Crowd{Threads: pollers >= p.Cores, Goroutines: pollers >= p.Threads}
 }

@@ -65,7 +65,8 @@ func moveOn() {
 		next++
 	}
 	mask.Set(next % cores)
-	_ = unix.SchedSetaffinity(0, &mask)
+	// This returns once the thread has run there, so the runtime must know that it may block.
+	_, _, _ = unix.Syscall(unix.SYS_SCHED_SETAFFINITY, 0, unsafe.Sizeof(mask), uintptr(unsafe.Pointer(&mask)))
 	// The kernel remembers a mask, and one that only repeats the cgroup's would not grow with it.
 	mask.Fill()
 	if unix.SchedSetaffinity(0, &mask) != nil || unix.SchedGetaffinity(0, &mask) != nil || mask != allowed {

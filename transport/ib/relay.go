@@ -152,7 +152,8 @@ func (r *relay) turn() (moved, settled bool, err error) {
 }
 
 func (r *relay) run() error {
-	var pace spin.Backoff
+	fresh := spin.Backoff{Crowd: r.pair.Crowd(1)}
+	pace := fresh
 	var closedAt time.Time
 	for {
 		// Read before the scan: what was written until then is shipped.
@@ -166,12 +167,12 @@ func (r *relay) run() error {
 		case err != nil, closing && (settled || time.Since(closedAt) > r.pair.Linger()):
 			return err
 		case moved:
-			pace = spin.Backoff{}
+			pace = fresh
 		case closing:
 			r.rest(watchEvery)
 		case !busy: // so a port may flap unseen
 			r.rest(time.Hour)
-			pace = spin.Backoff{}
+			pace = fresh
 		case !pace.Spin():
 			if nap := pace.Yield(); nap > 0 {
 				r.rest(min(nap, time.Millisecond)) // a kernel cannot ring

@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goccl/goccl/internal/spin"
 	"github.com/goccl/goccl/transport"
 	"github.com/goccl/goccl/transport/internal/mirror"
 )
@@ -92,8 +91,7 @@ func pumpCount(p *transport.Pair) int {
 
 func (r *relay) start(wires []wire, in, out []byte) error {
 	g, count := r.spec.Geometry, pumpCount(r.pair)
-	// The caller polls too.
-	crowd := spin.Crowd{Threads: count >= r.pair.Cores, Goroutines: count >= r.pair.Threads}
+	crowd := r.pair.Crowd(count)
 	scanner := mirror.NewScanner(g, out)
 	for i, w := range wires {
 		// Neighbouring peers, neighbouring wires and the two directions get different pumps.
