@@ -3,7 +3,6 @@ package spin
 
 import (
 	"runtime"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,19 +16,11 @@ const (
 	// yieldFor covers the time that a peer takes over a chunk. Waking from
 	// sleep costs tens of microseconds.
 	yieldFor = 2 * time.Millisecond
-	// A yield that lasts hoggedAfter has given the core to other work for a whole time
-	// slice. For hoggedFor, waits then poll for hoggedSpin and go straight to sleep,
-	// from which the scheduler wakes them ahead of that work.
-	hoggedAfter, hoggedFor = 500 * time.Microsecond, 250 * time.Millisecond
-	hoggedSpin             = 64 * time.Microsecond
 	// Nap is the longest sleep, and so the delay in noticing an ended context.
 	Nap = 10 * time.Millisecond
 )
 
-var (
-	epoch       = time.Now()
-	hoggedUntil atomic.Int64 // since epoch
-)
+var epoch = time.Now()
 
 // Crowd says who may need our core to make progress.
 type Crowd struct {
@@ -65,7 +56,7 @@ func (b *Backoff) Yield() time.Duration {
 		return min(b.Waited/64, Nap)
 	}
 	alone := b.Crowd == Crowd{}
-	if alone && now < time.Duration(hoggedUntil.Load()) {
+	if alone && processHogs.present(now) {
 		if b.Waited < hoggedSpin {
 			return 0
 		}
@@ -76,20 +67,26 @@ func (b *Backoff) Yield() time.Duration {
 	if b.Crowd.Goroutines || b.Waited >= yieldFor/4 {
 		runtime.Gosched()
 	}
-	if b.Crowd.Threads && !b.Crowd.Goroutines || long {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		if alone {
-			noteYield(now)
-		}
+	if alone && long {
+		yieldOwnCore(now)
+	} else if b.Crowd.Threads && !b.Crowd.Goroutines || long {
+		yield()
 	}
 	return 0
 }
 
-// noteYield acts on who else has had a core that should be ours alone.
-func noteYield(start time.Duration) {
-	if took := time.Since(epoch) - start; took > hoggedAfter {
-		hoggedUntil.Store(int64(start + hoggedFor))
-	} else if processTurns.yielded(start, took) {
+func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// yieldOwnCore acts on who else gets a core that should be ours alone.
+func yieldOwnCore(start time.Duration) {
+	watched, before := processHogs.suspected(start), int64(0)
+	if watched {
+		before = switches()
+	}
+	yield()
+	if end := time.Since(epoch); end-start > hoggedAfter {
+		processHogs.longYield(end, watched && switches() != before)
+	} else if processTurns.yielded(start, end-start) {
 		moveOn()
 	}
 }
