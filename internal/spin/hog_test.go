@@ -17,7 +17,13 @@ func TestOnlyAProvenHogSendsWaitsToSleep(t *testing.T) {
 	h.longYield(time.Second, false)
 	expect("after one long yield", time.Second+hoggedAfter, true, false)
 	expect("when no other has followed", time.Second+suspectedFor, false, false)
-	h.longYield(2*time.Second, true)
-	expect("after proof", 2*time.Second+hoggedFor-1, true, true)
-	expect("when waits yield again", 2*time.Second+hoggedFor, true, false)
+	now := 2 * time.Second
+	for _, spell := range []time.Duration{firstSpell, 4 * firstSpell, 16 * firstSpell, longestSpell, longestSpell} {
+		h.longYield(now, true)
+		now += spell
+		expect("after proof", now-1, true, true)
+		expect("when waits yield again", now, true, false)
+	}
+	h.longYield(now+time.Second, true)
+	expect("after a spell for new work", now+time.Second+firstSpell, true, false)
 }
