@@ -24,6 +24,11 @@ type footprint struct {
 func (r *rank) footprint() (f footprint, err error) {
 	time.Sleep(10 * soon) // for the last notices about the old communicator
 	f.heap, f.goroutines, f.resources = heapBytes(), runtime.NumGoroutine(), openResources()
+	// A watchdog's question about the history borrows a megabyte from gRPC's pool for a moment.
+	for range 3 {
+		time.Sleep(soon)
+		f.heap = min(f.heap, heapBytes())
+	}
 	pages, err := os.ReadFile("/proc/self/statm")
 	if err == nil {
 		_, err = fmt.Sscan(string(pages), new(int), &f.resident)
