@@ -68,7 +68,7 @@ func (c *Comm) runOnDevice(ctx context.Context, b *batch, q *Queue) error {
 		if err := c.checkDevice("src", &k.src); err != nil {
 			return err
 		}
-		empty = empty && b.sigs[i].Count == 0 && !k.kind.twoSided() && k.kind != kindAllToAllV
+		empty = empty && !k.kind.twoSided() && !b.sigs[i].joinsGPUs()
 	}
 	if g.planner == nil && c.size > 2 && !empty && !slices.ContainsFunc(b.sigs, signature.joinsGPUs) {
 		return refuse("the ranks have yet to learn of each other's GPUs: before a Send or Recv of device memory, " +
